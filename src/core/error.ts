@@ -1,0 +1,45 @@
+const REJECTIONS = {
+  token_missing: [403, 'No form token came with the request.'],
+  token_invalid: [403, 'The form token is expired, unknown or from another session.'],
+  cross_origin: [
+    403,
+    'The request came from another origin. If it is yours, list it in trustedOrigins; behind a proxy that changes the host, set app.proxy.',
+  ],
+  key_missing: [400, 'No idempotency key came with the request.'],
+  key_invalid: [400, 'An idempotency key is one value of 1 to 255 visible ASCII characters, quoted or bare.'],
+  duplicate: [409, 'This submission was already handled.'],
+  in_progress: [409, 'This submission is still being handled.'],
+  outcome_unknown: [409, 'An earlier attempt at this submission failed, and may have taken effect.'],
+  payload_changed: [422, 'This submission was already handled with other content. This content was not.'],
+  body_unparsed: [415, 'No body parser for this content type ran before the guard.'],
+  body_too_deep: [400, 'The body is nested more than 100 levels deep.'],
+  store_unavailable: [503, 'The submission store is unavailable, so this attempt was not handled.'],
+} as const;
+
+export type SubmissionErrorCode = keyof typeof REJECTIONS;
+
+interface Details {
+  message?: string;
+  location?: string;
+  spent?: boolean;
+  cause?: unknown;
+}
+
+/** Why a submission was not run. */
+export class SubmissionError extends Error {
+  override readonly name = 'SubmissionError';
+  readonly code: SubmissionErrorCode;
+  readonly status: number;
+  /** Where the first response redirected to, if it did. */
+  readonly location: string | undefined;
+  /** With `token_invalid`: another session did use this token, so sending the form again may repeat its work. */
+  readonly spent: boolean;
+
+  constructor(code: SubmissionErrorCode, { message, location, spent = false, cause }: Details = {}) {
+    super(message ?? REJECTIONS[code][1], cause === undefined ? undefined : { cause });
+    this.code = code;
+    this.status = REJECTIONS[code][0];
+    this.location = location;
+    this.spent = spent;
+  }
+}

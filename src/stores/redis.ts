@@ -1,0 +1,68 @@
+import { checkOptions, isObject, timerMs, wholeNumber } from '../core/options';
+import { Batcher } from './redis-batch';
+import { mastersOf, type Connection, type RedisClient } from './redis-client';
+import { replicaConfirmer } from './redis-replicas';
+import { sessionStore, type SessionStore } from './sessions';
+import type { Entry, OpenForm, Store, Written } from './store';
+
+export interface RedisStoreOptions {
+  /** How long one step may take before the store counts as unavailable. Default 2,000. */
+  timeoutMs?: number;
+  /** How many replicas must have a claim before its work runs. Default 0. */
+  minReplicas?: number;
+}
+
+/** A store that every process shares, on the app's own ioredis client or Cluster. Needs Redis 7.0. */
+export class RedisStore implements Store {
+  /** A koa-session store in the same Redis. */
+  readonly sessions: SessionStore = sessionStore(this);
+  readonly confirm: Store['confirm'];
+  readonly #batcher: Batcher;
+
+  constructor(redis: RedisClient, options: RedisStoreOptions = {}) {
+    if (!isObject(redis) || typeof redis.defineCommand !== 'function') {
+      throw new TypeError(
+        'RedisStore takes an ioredis client or Cluster, not a node-redis client, a URL or options. ' +
+          'Run "npm install ioredis" and pass new Redis(url).',
+      );
+    }
+    checkOptions('RedisStore', options, { timeoutMs: timerMs, minReplicas: wholeNumber(0) });
+    const { timeoutMs = 2000, minReplicas = 0 } = options;
+    const connection = redis as RedisClient as Connection;
+    this.#batcher = new Batcher(connection, timeoutMs, () => void warnOfEviction(connection));
+    if (minReplicas > 0) this.confirm = replicaConfirmer(connection, minReplicas, timeoutMs);
+  }
+
+  get(key: string): Promise<Entry | undefined> {
+    return this.#batcher.run('g', [key], []) as Promise<Entry | undefined>;
+  }
+
+  set(key: string, value: string, ttlMs: number): Promise<unknown> {
+    return this.#batcher.run('s', [key], [value, `${ttlMs}`]);
+  }
+
+  create(key: string, value: string, ttlMs: number, form?: OpenForm): Promise<Written> {
+    return form
+      ? this.#batcher.run('f', [key, form.set], [value, `${ttlMs}`, form.member, `${form.ttlMs}`])
+      : this.#batcher.run('c', [key], [value, `${ttlMs}`]);
+  }
+
+  replace(key: string, expected: string, value: string, ttlMs: number): Promise<Written> {
+    return this.#batcher.run('r', [key], [value, `${ttlMs}`, expected]);
+  }
+
+  open(form: OpenForm, max: number): Promise<unknown> {
+    return this.#batcher.run('o', [form.set], [form.member, `${form.ttlMs}`, `${max}`]);
+  }
+}
+
+/** Reads INFO, which hosted Redis allows where it forbids CONFIG. If that is forbidden too, there is nothing to say. */
+async function warnOfEviction(redis: Connection): Promise<void> {
+  const reports = await Promise.all(mastersOf(redis).map((node) => node.info('memory').catch(() => '')));
+  const policy = /^maxmemory_policy:(?!noeviction)(\S+)/m.exec(reports.join('\n'))?.[1];
+  if (!policy) return;
+  process.emitWarning(
+    `Redis has maxmemory-policy ${policy}, so when full it forgets submissions and their repeats can run. Set it to noeviction.`,
+    { code: 'SUBTOKEN_EVICTION' },
+  );
+}
