@@ -1,0 +1,25 @@
+import type { Submission } from './core/submission';
+
+export { SubmissionError, type SubmissionErrorCode } from './core/error';
+export type { Decision } from './core/decision';
+export type { Submission } from './core/submission';
+export { formToken, type FormTokenOptions } from './guards/form-token';
+export { idempotencyKey, type IdempotencyKeyOptions } from './guards/idempotency-key';
+export { idempotent, type IdempotentOptions } from './guards/idempotent';
+export { once, type OnceOptions } from './guards/once';
+export { requestLock, type RequestLockOptions } from './guards/request-lock';
+export type { Stored } from './guards/stored';
+export type { Wording } from './http/wording';
+export { MemoryStore, type MemoryStoreOptions } from './stores/memory';
+export { RedisStore, type RedisStoreOptions } from './stores/redis';
+
+declare module 'koa' {
+  interface DefaultState {
+    /** Under `formToken`: this request's one-time token. It is stored when first read. */
+    readonly subToken: string;
+    /** Under `formToken`: another token, for a page with several forms. */
+    newSubToken(): string;
+    /** Under any guard, for methods other than GET, HEAD and OPTIONS. */
+    readonly submission: Submission;
+  }
+}
