@@ -1,0 +1,86 @@
+import { randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Context, DefaultState, Middleware } from 'koa';
+import Router from 'koa-router';
+import { formToken, idempotencyKey, once, requestLock } from 'koa-subtoken';
+import { render } from './render';
+import type { Store } from './shop';
+
+const COPIES = 20;
+const PAYMENT_MS = 150;
+
+/** The page that sends one order many times at once, to this same server, under each guard and under none. */
+export function raceRoutes(store: Store, secret: string) {
+  const router = new Router<DefaultState, Context>({ prefix: '/race' });
+  const form = formToken({ store });
+  const user = () => 'race';
+
+  /** The orders of each running trial. No unique index stands behind the guards here. */
+  const trials = new Map<string, number>();
+
+  async function order(ctx: Context): Promise<{ order: number }> {
+    await sleep(PAYMENT_MS);
+    const trial = ctx.get('Trial');
+    const count = (trials.get(trial) ?? ctx.throw(404)) + 1;
+    trials.set(trial, count);
+    return { order: count };
+  }
+
+  const answer: Middleware = async (ctx) => Object.assign(ctx, { body: await order(ctx), status: 201 });
+
+  const answerOnce: Middleware = async (ctx) => {
+    ctx.status = 200;
+    ctx.body = await once(
+      { store, key: ctx.get('Trial') || ctx.throw(404) },
+      () => ((ctx.status = 201), order(ctx)),
+    );
+  };
+
+  const lanes: Record<string, Middleware[]> = {
+    unguarded: [answer],
+    formToken: [form, answer],
+    idempotencyKey: [idempotencyKey({ store, user, waitMs: 5000 }), answer],
+    requestLock: [requestLock({ store, user, secret }), answer],
+    once: [answerOnce],
+  };
+  for (const [name, middleware] of Object.entries(lanes)) router.post(`/${name}`, ...middleware);
+
+  async function race(ctx: Context, name: string) {
+    const trial = randomUUID();
+    const request = {
+      method: 'POST',
+      headers: { cookie: ctx.get('Cookie'), trial, 'idempotency-key': trial },
+      body: new URLSearchParams({ subToken: ctx.state.newSubToken(), product: 'mug', trial }),
+    };
+    trials.set(trial, 0);
+    try {
+      const url = `http://127.0.0.1:${ctx.socket.localPort}/race/${name}`;
+      const answers = await Promise.all(
+        Array.from({ length: COPIES }, () => fetch(url, request).then(describe)),
+      );
+      return {
+        name,
+        orders: trials.get(trial),
+        answers: answers.sort((a, b) => b.kind.localeCompare(a.kind)),
+      };
+    } finally {
+      trials.delete(trial);
+    }
+  }
+
+  router.get('/', form, (ctx) => render(ctx, 'race', { copies: COPIES }));
+  router.post('/', form, async (ctx) => {
+    const results = await Promise.all(Object.keys(lanes).map((name) => race(ctx, name)));
+    render(ctx, 'race', { copies: COPIES, results });
+  });
+  return router.routes();
+}
+
+async function describe(response: Response): Promise<{ kind: string; text: string }> {
+  const { status, headers } = response;
+  const { code } = (await response.json()) as { code?: string };
+  if (code) return { kind: 'blocked', text: `${status} ${code}` };
+  if (status === 200 || headers.has('Idempotent-Replayed'))
+    return { kind: 'echoed', text: `${status} first result` };
+  return { kind: 'placed', text: `${status} new order` };
+}
