@@ -1,0 +1,21 @@
+module.exports = {
+  roots: ['test'],
+  testMatch: ['**/*.test.[jt]s'],
+  testTimeout: 30_000,
+  // Suites start servers and browsers of their own, and leases in them are short.
+  maxWorkers: 1,
+  transform: {
+    '\\.ts$': [
+      '@swc/jest',
+      {
+        jsc: {
+          target: 'es2022',
+          parser: { syntax: 'typescript', decorators: true },
+          transform: { decoratorVersion: '2023-11' },
+        },
+      },
+    ],
+  },
+  moduleNameMapper: { '^koa-subtoken$': '<rootDir>/src/index.ts' },
+  reporters: ['default', '<rootDir>/test/support/skip-reporter.js'],
+};

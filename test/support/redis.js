@@ -1,0 +1,168 @@
+const { rmSync, writeFileSync } = require('node:fs');
+const { join } = require('node:path');
+const { Cluster, Redis } = require('ioredis');
+const { freePort, start, tempDir, until } = require('./processes');
+
+const host = '127.0.0.1';
+
+/** Tracks clients, so that stopping a server also ends them. */
+function clientList() {
+  const clients = [];
+  return {
+    add: (client) => (clients.push(client.on('error', () => {})), client),
+    end: () => clients.forEach((client) => client.disconnect()),
+  };
+}
+
+/** A redis-server of its own on a free port. `prefix` is a command to run it under. */
+async function startRedis(args = [], prefix = []) {
+  const port = await freePort();
+  const dir = tempDir();
+  const settings = [
+    '--port',
+    port,
+    '--bind',
+    host,
+    '--dir',
+    dir,
+    '--save',
+    '',
+    '--repl-diskless-sync-delay',
+    0,
+  ];
+  const [command, ...rest] = [...prefix, 'redis-server', ...settings, ...args].map(String);
+  const launch = () => start(command, rest, /Ready to accept connections/);
+  const clients = clientList();
+  const server = {
+    port,
+    url: `redis://${host}:${port}`,
+    process: await launch(),
+    client: (options, Client = Redis) =>
+      clients.add(new Client({ host, port, retryStrategy: () => 30, ...options })),
+    kill: () => server.process.stop(),
+    restart: async () => void (server.process = await launch()),
+    async stop() {
+      clients.end();
+      await server.kill();
+      rmSync(dir, { recursive: true, force: true });
+    },
+  };
+  server.admin = server.client();
+  return server;
+}
+
+/** A replica that has caught up with the master at `port`. */
+async function startReplica(master, port = master.port) {
+  const replica = await startRedis(['--replicaof', host, port]);
+  await replicated(master, replica);
+  return replica;
+}
+
+async function replicated(master, replica) {
+  const mark = String(Math.random());
+  await master.admin.publish('sync', mark);
+  const offset = async (node) =>
+    Number(/master_repl_offset:(\d+)/.exec(await node.admin.info('replication'))[1]);
+  const target = await offset(master);
+  await until(
+    async () =>
+      (await replica.admin.info()).includes('master_link_status:up') && (await offset(replica)) >= target,
+  );
+  await until(async () => (await master.admin.wait(1, 100)) >= 1);
+}
+
+/** Three masters, and with `replicas` one replica for each. */
+async function startCluster({ replicas = false, prefix } = {}) {
+  const nodes = [];
+  for (let i = 0; i < (replicas ? 6 : 3); i++) {
+    const busPort = await freePort();
+    const node = await startRedis(['--cluster-enabled', 'yes', '--cluster-port', busPort], prefix);
+    nodes.push(Object.assign(node, { id: await node.admin.cluster('MYID') }));
+    await node.admin.cluster('SET-CONFIG-EPOCH', i + 1);
+    if (i < 3) await node.admin.cluster('ADDSLOTSRANGE', i * 5462, Math.min(i * 5462 + 5461, 16383));
+    if (i > 0) await nodes[0].admin.cluster('MEET', host, node.port, busPort);
+  }
+  const masters = nodes.slice(0, 3);
+  for (const node of nodes) {
+    const healthy = new RegExp(`cluster_state:ok[^]*cluster_known_nodes:${nodes.length}`);
+    await until(async () => healthy.test(await node.admin.cluster('INFO')));
+  }
+  for (const [i, replica] of nodes.slice(3).entries()) {
+    await until(() => replica.admin.cluster('REPLICATE', masters[i].id));
+    await replicated(masters[i], replica);
+  }
+
+  const clients = clientList();
+  const owners = new Map();
+  return {
+    masters,
+    replicas: nodes.slice(3),
+    client: (options, Client = Cluster) =>
+      clients.add(new Client([{ host, port: masters[0].port }], options)),
+    /** Moves a slot to the next master as a reshard does. `meanwhile` runs while it is on both. */
+    async moveSlot(slot, meanwhile) {
+      const index = owners.get(slot) ?? Math.floor(slot / 5462);
+      const [from, to] = [masters[index], masters[(index + 1) % 3]];
+      await to.admin.cluster('SETSLOT', slot, 'IMPORTING', from.id);
+      await from.admin.cluster('SETSLOT', slot, 'MIGRATING', to.id);
+      await meanwhile?.();
+      for (let keys; (keys = await from.admin.cluster('GETKEYSINSLOT', slot, 100)).length > 0;) {
+        await from.admin.migrate(host, to.port, '', 0, 5000, 'KEYS', ...keys);
+      }
+      for (const node of new Set([to, from, ...masters]))
+        await node.admin.cluster('SETSLOT', slot, 'NODE', to.id);
+      owners.set(slot, (index + 1) % 3);
+    },
+    async stop() {
+      clients.end();
+      await Promise.all(nodes.map((node) => node.stop()));
+    },
+  };
+}
+
+/** A master, two replicas and a sentinel that watches them. */
+async function startSentinel() {
+  const master = await startRedis();
+  const replicas = [await startReplica(master), await startReplica(master)];
+  const port = await freePort();
+  const dir = tempDir();
+  const config = join(dir, 'sentinel.conf');
+  const lines = [
+    `port ${port}`,
+    `bind ${host}`,
+    `dir ${dir}`,
+    `sentinel monitor shop ${host} ${master.port} 1`,
+  ];
+  writeFileSync(
+    config,
+    [...lines, 'sentinel down-after-milliseconds shop 1000', 'sentinel failover-timeout shop 3000', ''].join(
+      '\n',
+    ),
+  );
+  const sentinel = await start('redis-sentinel', [config], /\+slave[^]*\+slave/);
+  const clients = clientList();
+  return {
+    master,
+    replicas,
+    client: (options) =>
+      clients.add(
+        new Redis({ sentinels: [{ host, port }], name: 'shop', retryStrategy: () => 30, ...options }),
+      ),
+    async stop() {
+      clients.end();
+      await Promise.all([sentinel, master, ...replicas].map((part) => part.stop()));
+      rmSync(dir, { recursive: true, force: true });
+    },
+  };
+}
+
+/** Every key and value in a Redis, as text. */
+async function dump(redis) {
+  const read = async (key) =>
+    (await redis.type(key)) === 'zset' ? redis.zrange(key, 0, -1) : redis.get(key);
+  return Object.fromEntries(
+    await Promise.all((await redis.keys('*')).map(async (key) => [key, String(await read(key))])),
+  );
+}
+
+module.exports = { dump, replicated, startCluster, startRedis, startReplica, startSentinel };

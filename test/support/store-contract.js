@@ -1,0 +1,116 @@
+const { randomUUID } = require('node:crypto');
+const { idempotencyKey, once, requestLock } = require('koa-subtoken');
+const { apiSite, formSite, post, tally, times, verdict, visitor } = require('./apps');
+const { sleep } = require('./processes');
+
+const LONG = 60_000;
+
+/** What every store must do, step by step and under each guard. */
+exports.storeContract = function storeContract(makeStore) {
+  let store, key, form;
+  beforeEach(() => {
+    store = makeStore();
+    const slot = `{${randomUUID()}}`;
+    key = `${slot}record`;
+    form = (member, ttlMs = LONG) => ({ set: `${slot}forms`, member, ttlMs });
+  });
+  const spend = (member, ttlMs) => store.create(key + member, 'v', LONG, form(member, ttlMs));
+
+  test('one of many simultaneous creates wins, and the rest see its value', async () => {
+    const replies = await times(300, (i) => store.create(key, `v${i}`, LONG));
+    expect(replies.filter((reply) => reply === true)).toHaveLength(1);
+    expect(new Set(replies.map((reply) => reply.value))).toEqual(
+      new Set([undefined, `v${replies.indexOf(true)}`]),
+    );
+  });
+
+  test('replace writes only over the expected start, and a ttl of 0 deletes', async () => {
+    expect(await store.replace(key, 'a', 'b', LONG)).toBeUndefined();
+    await store.create(key, 'a%.|1', LONG);
+    expect(await store.replace(key, 'a%x', 'b', LONG)).toMatchObject({ value: 'a%.|1' });
+    expect(await store.replace(key, 'a%.|', 'b', 2 * LONG)).toBe(true);
+    expect((await store.get(key)).ttlMs).toBeGreaterThan(LONG);
+    expect(await store.replace(key, 'b', '', 0)).toBe(true);
+    expect(await store.get(key)).toBeUndefined();
+  });
+
+  test('a value expires', async () => {
+    await store.create(key, 'a', 20);
+    await sleep(40);
+    expect(await store.create(key, 'b', LONG)).toBe(true);
+  });
+
+  test('any text comes back whole, also when replies outgrow one call', async () => {
+    const value = '\0\r\n"方法🙂|'.repeat(30_000);
+    await store.set(key, value, LONG);
+    expect((await times(8, () => store.get(key))).every((entry) => entry.value === value)).toBe(true);
+  });
+
+  test('a form is spent once, and stays spent if its record is lost', async () => {
+    expect(await spend('a')).toBeUndefined();
+    await store.open(form('a'), 10);
+    expect((await times(20, () => spend('a'))).filter((reply) => reply === true)).toHaveLength(1);
+    await store.set(`${key}a`, '', 0);
+    expect(await spend('a')).toBeUndefined();
+  });
+
+  test('a set keeps its newest open forms, and spent ones do not count', async () => {
+    for (const member of ['z', 'y', 'x', 'w']) await store.open(form(member), 3);
+    await spend('w');
+    await store.open(form('v'), 3);
+    expect(await Promise.all(['z', 'y', 'x', 'v'].map((member) => spend(member)))).toEqual([
+      undefined,
+      true,
+      true,
+      true,
+    ]);
+  });
+
+  test('each form expires by itself, and a short one does not cut the set short', async () => {
+    await store.open(form('long'), 10);
+    await store.open(form('short', 20), 10);
+    await sleep(40);
+    expect([await spend('short', 20), await spend('long')]).toEqual([undefined, true]);
+  });
+
+  test('sessions are saved, expire and are destroyed', async () => {
+    await store.sessions.set(key, { name: '张' }, 'session');
+    await store.sessions.set(`${key}2`, { n: 1 }, 20);
+    await sleep(40);
+    expect([await store.sessions.get(key), await store.sessions.get(`${key}2`)]).toEqual([
+      { name: '张' },
+      undefined,
+    ]);
+    await store.sessions.destroy(key);
+    expect(await store.sessions.get(key)).toBeUndefined();
+  });
+
+  test('formToken runs 30 copies once', async () => {
+    const site = await formSite({ store });
+    const buyer = visitor(site);
+    const subToken = await buyer.token();
+    expect(tally(await times(30, () => buyer.post({ subToken })))).toEqual({ 303: 1, '409 duplicate': 29 });
+    expect(site.runs).toBe(1);
+  });
+
+  test('idempotencyKey runs 30 copies once', async () => {
+    const site = await apiSite(idempotencyKey({ store, user: () => key, waitMs: 10_000 }));
+    expect(tally(await times(30, () => post(site, {}, { 'Idempotency-Key': 'k' })))).toEqual({
+      201: 1,
+      '201 replayed': 29,
+    });
+  });
+
+  test('requestLock runs 30 copies once', async () => {
+    const site = await apiSite(requestLock({ store, user: () => key, secret: 's', windowMs: LONG }));
+    const verdicts = (await times(30, () => post(site))).map(verdict);
+    expect([site.runs, verdicts.filter((each) => each.startsWith('409')).length]).toEqual([1, 29]);
+  });
+
+  test('once runs 30 copies of 30 jobs once each', async () => {
+    let runs = 0;
+    const results = await times(900, (i) => once({ store, key: `${key}${i % 30}` }, () => (runs++, i % 30)));
+    expect(runs).toBe(30);
+    expect(results).toEqual(results.map((_, i) => i % 30));
+  });
+};

@@ -1,0 +1,23 @@
+const { MemoryStore, RedisStore } = require('koa-subtoken');
+const { needs } = require('./needs');
+const { startRedis } = require('./redis');
+
+/** A Redis for the enclosing suite, emptied before each test. Its members exist once the tests run. */
+function useRedis(args) {
+  const holder = {};
+  beforeAll(async () => Object.setPrototypeOf(holder, await startRedis(args)));
+  beforeEach(() => holder.admin.flushall());
+  afterAll(() => holder.stop());
+  return holder;
+}
+
+/** Runs a suite on MemoryStore and on RedisStore. It is given a function that makes the store. */
+function onBothStores(title, suite) {
+  describe(`${title} on MemoryStore`, () => suite(() => new MemoryStore()));
+  needs('redis-server')(`${title} on RedisStore`, () => {
+    const redis = useRedis();
+    suite(() => new RedisStore(redis.client()));
+  });
+}
+
+module.exports = { onBothStores, useRedis };
