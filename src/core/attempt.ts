@@ -74,7 +74,7 @@ export class Attempt {
   /** Stored at once, so that it also holds if the process dies before the work ends. */
   async commit(): Promise<void> {
     this.committed = true;
-    if (this.#renewal) await this.#renew();
+    if (this.#renewal) await this.renew();
   }
 
   /** The outcome that counts, given what the work itself said with `commit()` or `release()`. */
@@ -143,10 +143,10 @@ export class Attempt {
   }
 
   static #renewLater(this: void, attempt: Attempt): void {
-    void attempt.#renew();
+    void attempt.renew();
   }
 
-  async #renew(): Promise<void> {
+  async renew(): Promise<void> {
     const { key, policy } = this.claim;
     const sent = performance.now();
     this.#renewals++;

@@ -9,6 +9,8 @@ export interface Refusal {
   /** What the first attempt left for repeats. */
   result?: string;
   spent?: boolean;
+  /** The first attempt replaced the session, and this caller does not have the new one. */
+  signedOut?: boolean;
 }
 
 /** The answer to a claim. `attempt` and `storeError` come together when the policy is to proceed. */
@@ -37,8 +39,10 @@ export function judge(claim: Claim, record: SubmissionRecord): Refusal | undefin
   if (record.state === 'running') return IN_PROGRESS;
 
   const unchanged = record.fingerprint === claim.fingerprint;
-  if (record.state === 'done')
-    return { code: unchanged ? 'duplicate' : 'payload_changed', result: record.result };
+  if (record.state === 'done') {
+    const signedOut = !record.sessions.endsWith(claim.session ?? '');
+    return { code: unchanged ? 'duplicate' : 'payload_changed', result: record.result, signedOut };
+  }
   // A retry with other content would find the first attempt's row and report success for content never stored.
   return mayRun && unchanged && claim.policy.retryFailed ? undefined : { code: 'outcome_unknown' };
 }

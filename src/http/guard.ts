@@ -85,7 +85,7 @@ class Passage implements Work {
     this.claim = claim;
     if (guard.settings.waitMs > 0) claim.gone = () => !ctx.writable;
     const refusal = await runOnce(claim, this);
-    if (refusal || this.replayed) await this.#turnAway(refusal && toError(refusal));
+    if (refusal || this.replayed) await this.#turnAway(refusal && toError(refusal), refusal?.signedOut);
     return undefined;
   }
 
@@ -115,7 +115,7 @@ class Passage implements Work {
       ttlMs: until === undefined ? settings.ttlMs : Math.max(0, Math.ceil(until - performance.now())),
       nextSession: nextSession === session ? undefined : nextSession,
     };
-    return saveSessionFirst(ctx, reporter(ctx))?.then(() => result) ?? result;
+    return saveSessionFirst(ctx, settings.store.timeoutMs)?.then(() => result) ?? result;
   }
 
   replay(result: string): boolean {
@@ -135,14 +135,14 @@ class Passage implements Work {
   }
 
   /** Ends a request whose handler does not run: a rejection, or with no error a replay. */
-  async #turnAway(error: SubmissionError | undefined): Promise<void> {
+  async #turnAway(error: SubmissionError | undefined, signedOut = false): Promise<void> {
     const { ctx, guard, claim } = this;
     this.rejection = error;
     leaveSessionAlone(ctx);
     try {
       if (!error) return;
       const offer = () => guard.offer?.(ctx, error, claim) ?? plainOffer(ctx, error);
-      await reject(ctx, guard.settings, error, offer, claim?.formerSession !== undefined);
+      await reject(ctx, guard.settings, error, offer, signedOut);
     } finally {
       await discardUploads(ctx, reporter(ctx));
     }

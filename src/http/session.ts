@@ -1,5 +1,6 @@
 import type { Context } from 'koa';
 import { nanoid } from 'nanoid';
+import { reporter } from './report';
 
 /*
  * All that depends on koa-session's insides. Its public API can neither give the session's id after
@@ -21,6 +22,7 @@ interface Keeper {
   store?: { destroy(id: string, options: { ctx: Context }): Promise<void> };
   opts: { key: string; autoCommit: boolean; externalKey?: { get(ctx: Context): string | undefined } };
   create(): void;
+  _shouldSaveSession(): string;
   commit: (options?: object) => Promise<void>;
 }
 
@@ -115,17 +117,29 @@ export function leaveSessionAlone(ctx: Context): void {
  * Saves the session ahead of the outcome, so that a repeat that is told "done" finds the session to match.
  * A failure is reported and no more, since the work has happened. A failed sign-out is still koa-session's error.
  */
-export function saveSessionFirst(ctx: Context, report: (error: unknown) => void): Promise<void> | undefined {
+export function saveSessionFirst(ctx: Context, timeoutMs: number): Promise<void> | undefined {
   const keeper = keeperOf(ctx);
   if (!keeper?.store || !keeper.session || !keeper.opts.autoCommit) return undefined;
-  return keeper
-    .commit()
-    .then(undefined, report)
-    .then(() => {
-      const saved = JSON.stringify(keeper.session);
-      skipAutomaticSave(keeper, () => JSON.stringify(keeper.session) === saved);
-    })
-    .catch(() => {}); // A session that JSON cannot write was reported above.
+  try {
+    if (!keeper.session._requireSave && !keeper._shouldSaveSession()) return undefined;
+    return save(ctx, keeper, JSON.stringify(keeper.session), timeoutMs);
+  } catch {
+    return undefined; // JSON cannot write this session. That is the app's mistake, and koa-session will throw it.
+  }
+}
+
+async function save(ctx: Context, keeper: Keeper, saved: string, timeoutMs: number): Promise<void> {
+  let timer: NodeJS.Timeout | undefined;
+  // Other session stores can wait out a whole outage.
+  await new Promise<void>((resolve, reject) => {
+    timer = setTimeout(
+      () => reject(new Error(`The session was not saved within ${timeoutMs} ms.`)),
+      timeoutMs,
+    );
+    keeper.commit().then(resolve, reject);
+  }).catch(reporter(ctx));
+  clearTimeout(timer);
+  skipAutomaticSave(keeper, () => JSON.stringify(keeper.session) === saved);
 }
 
 /** koa-session's own call has no options. Those of save() and regenerate() always go through. */

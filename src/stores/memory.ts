@@ -1,6 +1,6 @@
 import { checkOptions, wholeNumber } from '../core/options';
 import { sessionStore, type SessionStore } from './sessions';
-import type { Entry, OpenForm, Store, Written } from './store';
+import { TIMEOUT_MS, type Entry, type OpenForm, type Store, type Written } from './store';
 
 export interface MemoryStoreOptions {
   /** Roughly how much it may hold before it refuses new work. Default 256 MiB. */
@@ -24,6 +24,7 @@ const sweepOf = (time: number) => Math.ceil(time / SWEEP_MS);
 export class MemoryStore implements Store {
   /** A koa-session store in the same memory. */
   readonly sessions: SessionStore = sessionStore(this);
+  readonly timeoutMs = TIMEOUT_MS;
   readonly #maxBytes: number;
   readonly #slots = new Map<string, Slot>();
   /** Keys by the sweep that frees them, so that a sweep touches only what has expired. */

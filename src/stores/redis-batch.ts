@@ -51,7 +51,7 @@ export class Batcher {
     const timer = setTimeout(() => {
       // A process that was busy has replies waiting on its socket. They get this turn to be read.
       setImmediate(() => fail(steps, timeoutError(this.#timeoutMs)));
-    }, this.#timeoutMs);
+    }, this.#timeoutMs).unref();
 
     const send = (rest: Step[]): void => {
       for (const batch of this.#split(rest)) {

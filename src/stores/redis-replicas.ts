@@ -1,10 +1,11 @@
 import keySlot from 'cluster-key-slot';
-import { redisError, timeoutError, type Connection } from './redis-client';
+import { mastersOf, redisError, timeoutError, type Connection } from './redis-client';
 
 /** WAIT covers only its own connection's writes, so the claim is written again there, if that master has it. */
 const TOUCH = `return redis.call('GET', KEYS[1]) == ARGV[1] and redis.call('SET', KEYS[1], ARGV[1], 'KEEPTTL')`;
 
 const IDLE_MS = 5000;
+const MAX_REDIRECTS = 3;
 
 interface Request {
   key: string;
@@ -15,21 +16,31 @@ interface Request {
 
 /** Confirms claims on the replicas of the master that holds them. */
 export function replicaConfirmer(redis: Connection, minReplicas: number, timeoutMs: number) {
-  const prefix = redis.options.keyPrefix ?? '';
   const lanes = new WeakMap<Connection, Lane>();
 
-  return async function confirm(key: string, value: string): Promise<void> {
-    const master = redis.isCluster ? masterOf(redis, prefix + key) : redis;
-    if (!lanes.has(master)) lanes.set(master, new Lane(master, prefix, minReplicas, timeoutMs));
-    await lanes.get(master)!.confirm(key, value);
-  };
-}
+  function laneTo(address: string | undefined): Lane {
+    const master = mastersOf(redis).find(
+      ({ options }) => !redis.isCluster || `${options.host}:${options.port}` === address,
+    );
+    if (!master) throw redisError('no master is known for this hash slot');
+    if (!lanes.has(master)) lanes.set(master, new Lane(master, redis, minReplicas, timeoutMs));
+    return lanes.get(master)!;
+  }
 
-function masterOf(cluster: Connection, key: string): Connection {
-  const address = cluster.slots[keySlot(key)]?.[0];
-  const master = cluster.nodes('master').find(({ options }) => `${options.host}:${options.port}` === address);
-  if (!master) throw redisError('no master is known for this hash slot');
-  return master;
+  return async function confirm(key: string, value: string): Promise<void> {
+    let address = redis.isCluster
+      ? redis.slots[keySlot((redis.options.keyPrefix ?? '') + key)]?.[0]
+      : undefined;
+    // A Cluster client would redirect the write alone, and leave its WAIT on the wrong node.
+    for (let redirects = 0; ; redirects++) {
+      try {
+        return await laneTo(address).confirm(key, value);
+      } catch (error) {
+        address = /\b(?:ASK|MOVED) \d+ (\S+)/.exec(String(error))?.[1];
+        if (!address || redirects === MAX_REDIRECTS) throw error;
+      }
+    }
+  };
 }
 
 /**
@@ -44,7 +55,7 @@ class Lane {
 
   constructor(
     private readonly master: Connection,
-    private readonly keyPrefix: string,
+    private readonly client: Connection,
     private readonly minReplicas: number,
     private readonly timeoutMs: number,
   ) {
@@ -82,7 +93,9 @@ class Lane {
   }
 
   async #wait(batch: Request[]): Promise<void> {
-    const touches = batch.map(({ key, value }) => ['eval', TOUCH, 1, key, value]);
+    // ASKING lets a node serve a slot that is still moving to it.
+    const asking = this.client.isCluster ? [['asking']] : [];
+    const touches = batch.flatMap(({ key, value }) => [...asking, ['eval', TOUCH, 1, key, value]]);
     // Ends just before the callers' timers, so that they hear the real cause.
     const wait = ['wait', this.minReplicas, Math.ceil(this.timeoutMs * 0.9)];
     const replies = await this.#open()
@@ -91,7 +104,7 @@ class Lane {
     const [error, replicas] = replies.at(-1)!;
     if (error) throw error;
     batch.forEach(({ resolve, reject }, i) => {
-      const [failure, touched] = replies[i]!;
+      const [failure, touched] = replies[(i + 1) * (asking.length + 1) - 1]!;
       if (!touched) reject(redisError(failure ?? 'the master changed during a claim'));
       else if (Number(replicas) >= this.minReplicas) resolve();
       else reject(redisError(`${Number(replicas)} of ${this.minReplicas} replicas confirmed a claim`));
@@ -103,7 +116,7 @@ class Lane {
     if (this.#connection) return this.#connection;
     // It never reconnects: a WAIT sent again on a new connection would vouch for nothing.
     const connection = this.master.duplicate({
-      keyPrefix: this.keyPrefix,
+      keyPrefix: this.client.options.keyPrefix,
       retryStrategy: null,
       sentinelRetryStrategy: null,
       reconnectOnError: null,

@@ -3,7 +3,7 @@ import { Batcher } from './redis-batch';
 import { mastersOf, type Connection, type RedisClient } from './redis-client';
 import { replicaConfirmer } from './redis-replicas';
 import { sessionStore, type SessionStore } from './sessions';
-import type { Entry, OpenForm, Store, Written } from './store';
+import { TIMEOUT_MS, type Entry, type OpenForm, type Store, type Written } from './store';
 
 export interface RedisStoreOptions {
   /** How long one step may take before the store counts as unavailable. Default 2,000. */
@@ -16,6 +16,7 @@ export interface RedisStoreOptions {
 export class RedisStore implements Store {
   /** A koa-session store in the same Redis. */
   readonly sessions: SessionStore = sessionStore(this);
+  readonly timeoutMs: number;
   readonly confirm: Store['confirm'];
   readonly #batcher: Batcher;
 
@@ -27,7 +28,8 @@ export class RedisStore implements Store {
       );
     }
     checkOptions('RedisStore', options, { timeoutMs: timerMs, minReplicas: wholeNumber(0) });
-    const { timeoutMs = 2000, minReplicas = 0 } = options;
+    const { timeoutMs = TIMEOUT_MS, minReplicas = 0 } = options;
+    this.timeoutMs = timeoutMs;
     const connection = redis as RedisClient as Connection;
     this.#batcher = new Batcher(connection, timeoutMs, () => void warnOfEviction(connection));
     if (minReplicas > 0) this.confirm = replicaConfirmer(connection, minReplicas, timeoutMs);

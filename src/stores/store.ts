@@ -19,6 +19,9 @@ export type Written = true | Entry | undefined;
  * A step that rejects may still have been carried out, or may be carried out later.
  */
 export interface Store {
+  /** How long a step may take before it rejects. */
+  readonly timeoutMs: number;
+
   get(key: string): Promise<Entry | undefined>;
 
   /** Writes whatever the key holds. A `ttlMs` of 0 deletes. */
@@ -36,6 +39,8 @@ export interface Store {
   /** Present on a store that must see a claim copied to its replicas before the work starts. */
   readonly confirm?: (key: string, value: string) => Promise<void>;
 }
+
+export const TIMEOUT_MS = 2000;
 
 /** Every key starts with this. The number is the version of the stored formats. */
 export const KEY_PREFIX = 'subtoken:v1:';

@@ -1,0 +1,38 @@
+const DONE = new Set(['200', 'replayed', 'duplicate']);
+const NOT_RUN = new Set([
+  '422',
+  'store_unavailable',
+  'token_invalid',
+  'payload_changed',
+  'duplicate',
+  'replayed',
+  'in_progress',
+  'outcome_unknown',
+]);
+
+/** Where the answers that callers got disagree with the effects that really happened. */
+exports.findViolations = function findViolations(answers, effects) {
+  const bySubmission = new Map();
+  for (const effect of effects)
+    bySubmission.set(effect.name, [...(bySubmission.get(effect.name) ?? []), effect]);
+
+  const violations = new Set();
+  for (const { name, path, request, version, told, body } of answers) {
+    const had = bySubmission.get(name) ?? [];
+    // A request lock runs again after an unknown outcome by design, as a later attempt.
+    const firsts = had.filter(({ attempt }) => path !== '/lock' || attempt === 1);
+    const happened = had.some((effect) => effect.version === version);
+    const complain = (what) => violations.add(`${path} ${name}: ${what}`);
+
+    if (firsts.length > 1) complain(`took effect ${firsts.length} times`);
+    if (DONE.has(told) && !happened) complain(`told ${told}, but it did not happen`);
+    if (body?.request && !had.some((effect) => effect.request === body.request))
+      complain('got a result that no effect made');
+    if (NOT_RUN.has(told) && had.some((effect) => effect.request === request))
+      complain(`told ${told}, but that request ran`);
+    if (told === 'payload_changed' && (happened || had.length === 0))
+      complain('told payload_changed wrongly');
+    if (told === 'token_invalid' && had.length > 0) complain('told token_invalid, but it happened');
+  }
+  return [...violations];
+};
