@@ -241,8 +241,8 @@ test('requestLock offers a retry when the store is down, and no button that coul
 test.each([
   ['zh-CN,zh;q=0.9,en;q=0.8', 'zh-Hans', '本次提交未处理'],
   ['zh-Hans-CN', 'zh-Hans', '本次提交未处理'],
-  ['de, en-GB;q=0.5', 'en', 'This was not processed'],
-  ['de', 'en', 'This was not processed'],
+  ['de, en-GB;q=0.5', 'en', 'This attempt was not processed'],
+  ['de', 'en', 'This attempt was not processed'],
   ['fr-CA', 'fr', 'Non traité &lt;'],
 ])('Accept-Language %s gives %s', async (accepted, language, title) => {
   await open({ wording: { fr: { expiredTitle: 'Non traité <' } } });

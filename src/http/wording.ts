@@ -9,7 +9,7 @@ const en = {
   signIn: 'If you were signing in, you may need to sign in again.',
   inProgressTitle: 'Still working on it',
   inProgress: 'We received this form and are still processing it. There is no need to send it again.',
-  expiredTitle: 'This was not processed',
+  expiredTitle: 'This attempt was not processed',
   expired:
     'The form is no longer valid, so this attempt was not processed. If you also sent it earlier, check on that first.',
   changedTitle: 'Your changes were not processed',
@@ -19,10 +19,10 @@ const en = {
   unknownTitle: 'This may have gone through',
   unknown:
     'We cannot tell you how your earlier attempt ended. Please check whether it went through before you try again.',
-  unavailableTitle: 'This was not processed',
+  unavailableTitle: 'This attempt was not processed',
   unavailable:
     'We have a temporary problem, so this attempt was not processed. Please try again in a moment.',
-  refusedTitle: 'This was not processed',
+  refusedTitle: 'This attempt was not processed',
   refused: 'We could not accept this request, so it was not processed.',
   crossOrigin: 'This form was sent from another website, so it was not processed.',
   kept: 'Everything you entered has been kept.',
