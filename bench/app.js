@@ -30,7 +30,10 @@ function api(...middleware) {
 
 function forms(sessions, ...guards) {
   const views = new nunjucks.Environment(null, { tags: { variableStart: '<<', variableEnd: '>>' } });
-  const page = nunjucks.compile('<form method="post"><input type="hidden" name="subToken" value="<< subToken >>"><button>Buy</button></form>', views);
+  const page = nunjucks.compile(
+    '<form method="post"><input type="hidden" name="subToken" value="<< subToken >>"><button>Buy</button></form>',
+    views,
+  );
   router.get('/order', ...guards, (ctx) => (ctx.body = page.render(ctx.state)));
   router.post('/order', ...guards, (ctx) => {
     ctx.status = 303;
@@ -42,7 +45,8 @@ function forms(sessions, ...guards) {
 
 function textbook(ctx, next) {
   if (ctx.method === 'GET') ctx.state.subToken = ctx.session.subToken = randomBytes(16).toString('hex');
-  else if (ctx.session.subToken && ctx.request.body.subToken === ctx.session.subToken) delete ctx.session.subToken;
+  else if (ctx.session.subToken && ctx.request.body.subToken === ctx.session.subToken)
+    delete ctx.session.subToken;
   else ctx.throw(403);
   return next();
 }
@@ -52,7 +56,8 @@ const pipelined = () => new Redis(url, { enableAutoPipelining: true });
 const SIDES = {
   unguarded: () => api(create),
 
-  idempotencyKey: () => api(idempotencyKey({ store: new RedisStore(new Redis(url)), user: () => 'buyer' }), create),
+  idempotencyKey: () =>
+    api(idempotencyKey({ store: new RedisStore(new Redis(url)), user: () => 'buyer' }), create),
 
   async 'node-idempotency'() {
     const { Idempotency } = require('@node-idempotency/core');
@@ -76,8 +81,17 @@ const SIDES = {
     // Its Redis layer keeps no payload hash in a finished record, so payload validation would fail every replay.
     const config = new IdempotencyConfig({ eventKeyJmesPath: 'key', expiresAfterSeconds: 86_400 });
     config.registerLambdaContext({ getRemainingTimeInMillis: () => 30_000 });
-    const placeOnce = makeIdempotent(async ({ body }) => place(body), { persistenceStore: new CachePersistenceLayer({ client }), config, keyPrefix: 'orders' });
-    api(async (ctx) => Object.assign(ctx, { status: 201, body: await placeOnce({ key: ctx.get('Idempotency-Key'), body: ctx.request.body }) }));
+    const placeOnce = makeIdempotent(async ({ body }) => place(body), {
+      persistenceStore: new CachePersistenceLayer({ client }),
+      config,
+      keyPrefix: 'orders',
+    });
+    api(async (ctx) =>
+      Object.assign(ctx, {
+        status: 201,
+        body: await placeOnce({ key: ctx.get('Idempotency-Key'), body: ctx.request.body }),
+      }),
+    );
   },
 
   'unguarded form': () => forms(koaRedis({ client: pipelined() })),

@@ -8,14 +8,16 @@ const pinSelf = () => execFileSync('taskset', ['-a', '-p', '-c', '1', String(pro
 
 /** In an app: listens, and answers each message with the CPU time used so far. */
 function serve(app) {
-  const server = app.listen(0, '127.0.0.1', () => process.send(server.address().port));
-  server.keepAliveTimeout = 0;
+  const server = app.listen(0, '127.0.0.1', 2048, () => process.send(server.address().port));
+  Object.assign(server, { keepAliveTimeout: 0, headersTimeout: 0, requestTimeout: 0 });
   process.on('message', () => process.send(process.cpuUsage())).on('disconnect', () => process.exit());
 }
 
 async function startApp(file, args, connectionCount) {
   const flags = process.env.PROFILE ? ['--cpu-prof', `--cpu-prof-dir=${process.env.PROFILE}`] : [];
-  const child = spawn('taskset', ['-c', '0', process.execPath, ...flags, `${__dirname}/${file}`, ...args], { stdio: ['ignore', 'inherit', 'inherit', 'ipc'] });
+  const child = spawn('taskset', ['-c', '0', process.execPath, ...flags, `${__dirname}/${file}`, ...args], {
+    stdio: ['ignore', 'inherit', 'inherit', 'ipc'],
+  });
   const [port] = await once(child, 'message');
   const connections = await Promise.all(Array.from({ length: connectionCount }, () => Connection.open(port)));
   return {
@@ -36,7 +38,10 @@ async function startApp(file, args, connectionCount) {
 /** The sum of these INFO fields over these servers. */
 async function info(servers, pattern) {
   const text = (await Promise.all(servers.map(({ admin }) => admin.info()))).join('\n');
-  return [...text.matchAll(new RegExp(`^(?:${pattern}):([\\d.]+)`, 'gm'))].reduce((sum, [, value]) => sum + Number(value), 0);
+  return [...text.matchAll(new RegExp(`^(?:${pattern}):([\\d.]+)`, 'gm'))].reduce(
+    (sum, [, value]) => sum + Number(value),
+    0,
+  );
 }
 
 /** Submissions a second, and the microseconds of app and Redis CPU for each. */
@@ -45,7 +50,13 @@ async function measure(app, servers, connections, job, ms) {
   const before = await cpu();
   const { latencies, seconds } = await drive(connections, job, ms);
   const [appUs, redisUs] = (await cpu()).map((used, i) => (used - before[i]) / latencies.length);
-  return { rate: latencies.length / seconds, appUs, redisUs, cpuUs: appUs + redisUs, latencyUs: 1000 * median(latencies) };
+  return {
+    rate: latencies.length / seconds,
+    appUs,
+    redisUs,
+    cpuUs: appUs + redisUs,
+    latencyUs: 1000 * median(latencies),
+  };
 }
 
 function median(values) {
@@ -53,11 +64,14 @@ function median(values) {
   return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
 }
 
-const figure = (value, digits = 0) => value.toLocaleString('en', { minimumFractionDigits: digits, maximumFractionDigits: digits });
+const figure = (value, digits = 0) =>
+  value.toLocaleString('en', { minimumFractionDigits: digits, maximumFractionDigits: digits });
 
 /** "median (lowest to highest)". */
-const spread = (values, digits) => `${figure(median(values), digits)} (${figure(Math.min(...values), digits)} to ${figure(Math.max(...values), digits)})`;
+const spread = (values, digits) =>
+  `${figure(median(values), digits)} (${figure(Math.min(...values), digits)} to ${figure(Math.max(...values), digits)})`;
 
-const table = (head, rows) => `${[head, head.map(() => '---'), ...rows].map((cells) => `| ${cells.join(' | ')} |`).join('\n')}\n`;
+const table = (head, rows) =>
+  `${[head, head.map(() => '---'), ...rows].map((cells) => `| ${cells.join(' | ')} |`).join('\n')}\n`;
 
 module.exports = { figure, info, measure, median, OTHER_CORE, pinSelf, serve, spread, startApp, table };

@@ -1,22 +1,39 @@
 const { randomUUID } = require('node:crypto');
 
-const ORDER = { product: 'stoneware-mug', quantity: 2, address: '12 Harbour Road, Portsmouth', note: 'Ring twice' };
+const ORDER = {
+  product: 'stoneware-mug',
+  quantity: 2,
+  address: '12 Harbour Road, Portsmouth',
+  note: 'Ring twice',
+};
 const JSON_BODY = JSON.stringify(ORDER);
 const FORM_BODY = new URLSearchParams(ORDER).toString();
 const FROM_PAGE = 'Accept: text/html\r\nSec-Fetch-Site: same-origin\r\n';
 
 const postJson = (connection, key, body = JSON_BODY, path = '/orders') =>
-  connection.request(201, `POST ${path}`, `Content-Type: application/json\r\nIdempotency-Key: ${key}\r\n`, body);
+  connection.request(
+    201,
+    `POST ${path}`,
+    `Content-Type: application/json\r\nIdempotency-Key: ${key}\r\n`,
+    body,
+  );
 
-const openForm = async (connection) => /value="([^"]*)"/.exec((await connection.request(200, 'GET /order', FROM_PAGE)).body)[1];
+const openForm = async (connection) =>
+  /value="([^"]*)"/.exec((await connection.request(200, 'GET /order', FROM_PAGE)).body)[1];
 
 const sendForm = (connection, token, body = FORM_BODY) =>
-  connection.request(303, 'POST /order', `${FROM_PAGE}Content-Type: application/x-www-form-urlencoded\r\n`, `subToken=${token}&${body}`);
+  connection.request(
+    303,
+    'POST /order',
+    `${FROM_PAGE}Content-Type: application/x-www-form-urlencoded\r\n`,
+    `subToken=${token}&${body}`,
+  );
 
-async function signIn(connection) {
-  const { head } = await connection.request(200, 'GET /sign-in');
+function keepCookies(connection, { head }) {
   connection.cookie = `Cookie: ${[...head.matchAll(/set-cookie: ([^;]+)/gi)].map(([, cookie]) => cookie).join('; ')}\r\n`;
 }
+
+const signIn = async (connection) => keepCookies(connection, await connection.request(200, 'GET /sign-in'));
 
 /** Each prepares its connections, and gives what one of them does for one submission. */
 const JOBS = {
@@ -40,4 +57,4 @@ const JOBS = {
   },
 };
 
-module.exports = { JOBS, openForm, postJson, sendForm, signIn };
+module.exports = { JOBS, keepCookies, postJson };

@@ -11,7 +11,9 @@ class Connection {
 
   static async open(port) {
     const connection = new Connection();
-    connection.socket = connect({ port, host: '127.0.0.1', noDelay: true }).on('data', (chunk) => connection.#read(chunk));
+    connection.socket = connect({ port, host: '127.0.0.1', noDelay: true }).on('data', (chunk) =>
+      connection.#read(chunk),
+    );
     await once(connection.socket, 'connect');
     return connection;
   }
@@ -44,7 +46,7 @@ async function drive(connections, job, ms) {
   const start = performance.now();
   await Promise.all(
     connections.map(async (connection) => {
-      for (let now = performance.now(); now - start < ms; ) {
+      for (let now = performance.now(); now - start < ms;) {
         const began = now;
         await job(connection);
         latencies.push((now = performance.now()) - began);

@@ -9,11 +9,23 @@ const { JOBS } = require('./jobs');
 const { drive } = require('./load');
 
 const { values: flags } = parseArgs({
-  options: { rounds: { type: 'string', default: '7' }, seconds: { type: 'string', default: '3' }, only: { type: 'string' }, chart: { type: 'string' } },
+  options: {
+    rounds: { type: 'string', default: '7' },
+    seconds: { type: 'string', default: '3' },
+    only: { type: 'string' },
+    chart: { type: 'string' },
+  },
 });
 
 const API = ['unguarded', 'idempotencyKey', 'node-idempotency', 'Powertools'];
-const FORMS = ['unguarded form', 'formToken', 'textbook', 'koa-csrf', 'formToken, store.sessions', 'textbook, stock koa-redis'];
+const FORMS = [
+  'unguarded form',
+  'formToken',
+  'textbook',
+  'koa-csrf',
+  'formToken, store.sessions',
+  'textbook, stock koa-redis',
+];
 const WARM_UP_MS = 4000;
 
 /** For each "job: side", a sample from each round. */
@@ -47,7 +59,11 @@ async function bytesPerKey(redis, connections, job) {
 const column = (row, field) => samples[row]?.map((sample) => sample[field]) ?? [];
 const baseOf = (row) => (row.startsWith('form') ? 'form: unguarded form' : `${row.split(':')[0]}: unguarded`);
 const added = (row) => column(row, 'cpuUs').map((cpu, round) => cpu - column(baseOf(row), 'cpuUs')[round]);
-const ratio = (ours, theirs) => spread(ours.map((value, round) => value / theirs[round]), 2);
+const ratio = (ours, theirs) =>
+  spread(
+    ours.map((value, round) => value / theirs[round]),
+    2,
+  );
 
 function report() {
   const rows = Object.keys(samples).sort((a, b) => a.split(':')[0].localeCompare(b.split(':')[0]));
@@ -60,31 +76,83 @@ function report() {
     spread(column(row, 'latencyUs')),
     column(row, 'bytes')[0] ? figure(median(column(row, 'bytes'))) : '',
   ];
-  console.log(table(['job: side', 'per second', 'app µs', 'Redis µs', 'added µs', 'alone, µs', 'bytes per key'], rows.map(cells)));
+  console.log(
+    table(
+      ['job: side', 'per second', 'app µs', 'Redis µs', 'added µs', 'alone, µs', 'bytes per key'],
+      rows.map(cells),
+    ),
+  );
   if (flags.only) return;
 
-  const better = (job, of) => API.slice(2).map((side) => of(`${job}: ${side}`)).sort((a, b) => median(a) - median(b))[0];
+  const better = (job, of) =>
+    API.slice(2)
+      .map((side) => of(`${job}: ${side}`))
+      .sort((a, b) => median(a) - median(b))[0];
   const latency = (row) => column(row, 'latencyUs');
   const [stack, stock] = ['form: formToken, store.sessions', 'form: textbook, stock koa-redis'];
   console.log(
     table(
       ['measure', 'ratio', 'goal'],
       [
-        ['fresh key: added CPU, to the better peer', ratio(added('fresh: idempotencyKey'), better('fresh', added)), 'at most 0.33'],
-        ['replay: rate, to the unguarded route', ratio(column('replayed: idempotencyKey', 'rate'), column('replayed: unguarded', 'rate')), 'at least 1'],
-        ['form: added CPU, to the textbook token', ratio(added('form: formToken'), added('form: textbook')), 'at most 0.5'],
-        ['form, whole stack: rate, to the textbook token', ratio(column(stack, 'rate'), column(stock, 'rate')), 'at least 1.7'],
-        ['alone, fresh key: latency, to the better peer', ratio(latency('fresh: idempotencyKey'), better('fresh', latency)), 'at most 1'],
-        ['alone, replay: latency, to the better peer', ratio(latency('replayed: idempotencyKey'), better('replayed', latency)), 'at most 1'],
-        ['alone, form: latency, to the textbook token', ratio(latency('form: formToken'), latency('form: textbook')), 'at most 1'],
-        ['alone, whole stack: latency, to the textbook token', ratio(latency(stack), latency(stock)), 'at most 1'],
-        ['memory per key, to node-idempotency', ratio(column('fresh: idempotencyKey', 'bytes'), column('fresh: node-idempotency', 'bytes')), 'at most 0.67'],
+        [
+          'fresh key: added CPU, to the better peer',
+          ratio(added('fresh: idempotencyKey'), better('fresh', added)),
+          'at most 0.33',
+        ],
+        [
+          'replay: rate, to the unguarded route',
+          ratio(column('replayed: idempotencyKey', 'rate'), column('replayed: unguarded', 'rate')),
+          'at least 1',
+        ],
+        [
+          'form: added CPU, to the textbook token',
+          ratio(added('form: formToken'), added('form: textbook')),
+          'at most 0.5',
+        ],
+        [
+          'form, whole stack: rate, to the textbook token',
+          ratio(column(stack, 'rate'), column(stock, 'rate')),
+          'at least 1.7',
+        ],
+        [
+          'alone, fresh key: latency, to the better peer',
+          ratio(latency('fresh: idempotencyKey'), better('fresh', latency)),
+          'at most 1',
+        ],
+        [
+          'alone, replay: latency, to the better peer',
+          ratio(latency('replayed: idempotencyKey'), better('replayed', latency)),
+          'at most 1',
+        ],
+        [
+          'alone, form: latency, to the textbook token',
+          ratio(latency('form: formToken'), latency('form: textbook')),
+          'at most 1',
+        ],
+        [
+          'alone, whole stack: latency, to the textbook token',
+          ratio(latency(stack), latency(stock)),
+          'at most 1',
+        ],
+        [
+          'memory per key, to node-idempotency',
+          ratio(column('fresh: idempotencyKey', 'bytes'), column('fresh: node-idempotency', 'bytes')),
+          'at most 0.67',
+        ],
       ],
     ),
   );
-  const bars = (job, sides) => sides.map((side, i) => ({ label: side, value: median(added(`${job}: ${side}`)), ours: i === 0 }));
-  const groups = { 'JSON POST with a fresh key': bars('fresh', API.slice(1)), 'Form rendered and submitted': bars('form', FORMS.slice(1, 4)) };
-  if (flags.chart) writeFileSync(flags.chart, chart('CPU added to each submission, app plus Redis (less is better)', groups));
+  const bars = (job, sides) =>
+    sides.map((side, i) => ({ label: side, value: median(added(`${job}: ${side}`)), ours: i === 0 }));
+  const groups = {
+    'JSON POST with a fresh key': bars('fresh', API.slice(1)),
+    'Form rendered and submitted': bars('form', FORMS.slice(1, 4)),
+  };
+  if (flags.chart)
+    writeFileSync(
+      flags.chart,
+      chart('CPU added to each submission, app plus Redis (less is better)', groups),
+    );
 }
 
 async function main() {

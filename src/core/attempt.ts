@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { nanoid } from 'nanoid';
 import type { Written } from '../stores/store';
+import { keepAlive } from './heartbeat';
 import type { Claim } from './policy';
 import { done, heldBy, idle, parseRecord, running, type SubmissionRecord } from './record';
 
@@ -22,9 +23,12 @@ const LEASE_LOST = 'The lease on this submission was lost, so another attempt ma
 const MAX_WITHDRAWALS = 1000;
 let withdrawals = 0;
 
+const PROCESS = nanoid(12);
+let attemptsMade = 0;
+
 /** One owner's writes to a record: take it, renew the lease, settle. */
 export class Attempt {
-  readonly owner = nanoid(16);
+  readonly owner = PROCESS + (attemptsMade++).toString(36);
   readonly id: string;
   readonly number: number;
   readonly fingerprint: string;
@@ -34,7 +38,8 @@ export class Attempt {
   committed = false;
   released = false;
   #renewals = 0;
-  #renewal: NodeJS.Timeout | undefined;
+  /** Present from `hold` until `settle`. */
+  #heartbeat: Set<unknown> | undefined;
   #expiry: NodeJS.Timeout | undefined;
   #leaseStart = 0;
   #lease: AbortController | undefined;
@@ -44,7 +49,7 @@ export class Attempt {
     readonly claim: Claim,
     private readonly previous?: SubmissionRecord,
   ) {
-    this.id = claim.id || previous?.id || this.owner;
+    this.id = claim.id || previous?.id || nanoid();
     this.number = (previous?.attempts ?? 0) + 1;
     this.fingerprint = claim.fingerprint;
     this.sessions = claim.session ?? '';
@@ -68,13 +73,13 @@ export class Attempt {
   /** Starts renewing the lease that `take` won. */
   hold(): void {
     this.leased = true;
-    this.#renewal = setInterval(Attempt.#renewLater, this.claim.policy.leaseMs / 3, this).unref();
+    this.#heartbeat = keepAlive(this, this.claim.policy.leaseMs);
   }
 
   /** Stored at once, so that it also holds if the process dies before the work ends. */
   async commit(): Promise<void> {
     this.committed = true;
-    if (this.#renewal) await this.renew();
+    if (this.#heartbeat) await this.renew();
   }
 
   /** The outcome that counts, given what the work itself said with `commit()` or `release()`. */
@@ -84,9 +89,9 @@ export class Attempt {
 
   /** Records the outcome. If the store fails, it rejects and goes on trying in the background. */
   async settle(outcome: Outcome, result?: Result): Promise<void> {
-    clearInterval(this.#renewal);
+    this.#heartbeat?.delete(this);
     clearTimeout(this.#expiry);
-    this.#renewal = undefined;
+    this.#heartbeat = undefined;
 
     const { key, form, policy } = this.claim;
     const attempts = outcome === 'released' ? this.number - 1 : this.number;
@@ -142,10 +147,7 @@ export class Attempt {
       : policy.store.create(key, value, ttlMs, form);
   }
 
-  static #renewLater(this: void, attempt: Attempt): void {
-    void attempt.renew();
-  }
-
+  /** Never rejects: a lease that cannot be renewed aborts the signal. */
   async renew(): Promise<void> {
     const { key, policy } = this.claim;
     const sent = performance.now();
@@ -157,7 +159,7 @@ export class Attempt {
     } catch {
       return; // The next renewal may get through. If none does, the expiry timer says so.
     }
-    if (!this.#renewal) return;
+    if (!this.#heartbeat) return;
     if (found !== true) return void this.#loseLease();
     this.#leaseStart = Math.max(this.#leaseStart, sent);
     this.#watchExpiry();

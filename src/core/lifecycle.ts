@@ -1,11 +1,11 @@
 import type { Attempt, Outcome, Result } from './attempt';
 import type { Refusal } from './claim';
 import { publish } from './decision';
-import { acquire, wake } from './line';
+import { acquire, wake, type Caller } from './line';
 import type { Claim } from './policy';
 
 /** What a guard supplies to the lifecycle for one claim. */
-export interface Work {
+export interface Work extends Caller {
   run(attempt: Attempt): Promise<unknown>;
   /** How the work seems to have ended. `thrown` is absent if it returned. */
   outcome(thrown?: { error: unknown }): Outcome;
@@ -20,7 +20,7 @@ export interface Work {
 /** Claims, runs and settles. Resolves to a refusal if the work neither ran nor was replayed. */
 export async function runOnce(claim: Claim, work: Work): Promise<Refusal | undefined> {
   const started = performance.now();
-  const { attempt, refusal, storeError, waitMs = 0 } = await acquire(claim);
+  const { attempt, refusal, storeError, waitMs = 0 } = await acquire(claim, work);
   const claimMs = performance.now() - started - waitMs;
   if (storeError) work.report(storeError);
 

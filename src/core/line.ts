@@ -6,83 +6,108 @@ import type { SubmissionRecord } from './record';
 /** Short enough that nobody notices the wait. Polling needs no second connection, and also sees a lease end. */
 const POLL_MS = 10;
 
-interface Waiter {
-  claim: Claim;
-  resolve: (verdict: Verdict) => void;
+export interface Caller {
+  /** Whether the caller has left, so that there is no reason to wait. */
+  readonly gone?: boolean;
+}
+
+class Waiter {
+  next: Waiter | undefined;
   /** When it first found the submission running. */
-  since?: number;
+  #since: number | undefined;
+
+  constructor(
+    readonly claim: Claim,
+    private readonly caller: Caller,
+    private readonly resolve: (verdict: Verdict) => void,
+  ) {}
+
+  get gaveUp(): boolean {
+    return this.#since !== undefined && this.caller.gone === true;
+  }
+
+  /** Hands over the verdict, unless there is reason and time to wait on. */
+  leavesWith(verdict: Verdict): boolean {
+    if (this.#since !== undefined || verdict.refusal === IN_PROGRESS) {
+      const now = performance.now();
+      const waitMs = now - (this.#since ??= now);
+      if (verdict.storeError) {
+        // It was seen running, so neither "not processed" nor running it unguarded would be right.
+        void verdict.attempt?.withdraw();
+        verdict = { refusal: IN_PROGRESS, storeError: verdict.storeError };
+      } else if (verdict.refusal === IN_PROGRESS && waitMs < this.claim.policy.waitMs && !this.gaveUp) {
+        return false;
+      }
+      verdict = { ...verdict, waitMs };
+    }
+    this.resolve(verdict);
+    return true;
+  }
 }
 
 /** The callers in this process that want one key. They share each look at the store, and run in order of arrival. */
-interface Line {
-  waiters: Waiter[];
-  wake?: () => void;
+class Line {
+  wake: (() => void) | undefined;
+  #first: Waiter | undefined;
+  #last: Waiter | undefined;
+
+  join(waiter: Waiter): void {
+    if (this.#last) this.#last.next = waiter;
+    else this.#first = waiter;
+    this.#last = waiter;
+  }
+
+  /** Takes passes down the line until it is empty. A pass also reaches those who join during it. */
+  async serve(onEmpty: () => void): Promise<void> {
+    for (;;) {
+      let asked: Verdict | undefined;
+      let record: SubmissionRecord | undefined;
+      let kept: Waiter | undefined;
+      for (let waiter = this.#first; waiter; waiter = waiter.next) {
+        const { claim } = waiter;
+        const refusal = waiter.gaveUp ? IN_PROGRESS : record && judge(claim, record);
+        let verdict: Verdict;
+        if (refusal) verdict = { refusal };
+        else if (asked?.storeError) verdict = afterStoreError(claim, asked.storeError);
+        else {
+          verdict = asked = await tryClaim(claim, record);
+          record = waiter.next && asked.attempt?.leased ? asked.attempt.asRecord() : asked.record;
+        }
+        if (!waiter.leavesWith(verdict)) kept = waiter;
+        else if (kept) kept.next = waiter.next;
+        else this.#first = waiter.next;
+      }
+      this.#last = kept;
+      if (!kept) return onEmpty();
+      await new Promise<void>((resolve) => {
+        this.wake = resolve;
+        setTimeout(resolve, POLL_MS);
+      });
+    }
+  }
 }
 
 const linesByStore = new WeakMap<Store, Map<string, Line>>();
 
 /** Claims a submission, waiting behind a running attempt for as long as the policy allows. Never rejects. */
-export function acquire(claim: Claim): Promise<Verdict> {
-  const { store, waitMs } = claim.policy;
-  if (waitMs === 0) return tryClaim(claim);
+export function acquire(claim: Claim, caller: Caller): Promise<Verdict> {
+  const { key, policy } = claim;
+  if (policy.waitMs === 0) return tryClaim(claim);
 
-  let lines = linesByStore.get(store);
-  if (!lines) linesByStore.set(store, (lines = new Map<string, Line>()));
+  let lines = linesByStore.get(policy.store);
+  if (!lines) linesByStore.set(policy.store, (lines = new Map<string, Line>()));
   return new Promise((resolve) => {
-    const line = lines.get(claim.key);
-    if (line) line.waiters.push({ claim, resolve });
-    else void serve(lines, claim.key, { waiters: [{ claim, resolve }] });
+    const existing = lines.get(key);
+    const line = existing ?? new Line();
+    line.join(new Waiter(claim, caller, resolve));
+    if (existing) return;
+    lines.set(key, line);
+    void line.serve(() => lines.delete(key));
   });
 }
 
 /** Tells this process's waiters that an attempt has settled, so that they need not wait for the next poll. */
 export function wake({ key, policy }: Claim): void {
-  if (policy.waitMs > 0) linesByStore.get(policy.store)?.get(key)?.wake?.();
-}
-
-async function serve(lines: Map<string, Line>, key: string, line: Line): Promise<void> {
-  lines.set(key, line);
-  for (;;) {
-    const staying: Waiter[] = [];
-    let last: Verdict | undefined;
-    let record: SubmissionRecord | undefined;
-    // This loop also reaches those who join while it awaits the store.
-    for (const waiter of line.waiters) {
-      const { claim } = waiter;
-      let verdict: Verdict;
-      record = last?.record ?? (last?.attempt?.leased ? last.attempt.asRecord() : record);
-      const refusal = record && judge(claim, record);
-      if (waiter.since !== undefined && claim.gone?.()) verdict = { refusal: IN_PROGRESS };
-      else if (refusal) verdict = { refusal };
-      else if (last?.storeError) verdict = afterStoreError(claim, last.storeError);
-      else verdict = last = await tryClaim(claim, record);
-      if (!release(waiter, verdict)) staying.push(waiter);
-    }
-    line.waiters = staying;
-    if (staying.length === 0) return void lines.delete(key);
-    await new Promise<void>((resolve) => {
-      line.wake = resolve;
-      setTimeout(resolve, POLL_MS);
-    });
-  }
-}
-
-/** Hands a waiter its verdict, unless it has reason and time to wait on. */
-function release(waiter: Waiter, verdict: Verdict): boolean {
-  const { claim, since } = waiter;
-  if (since === undefined && verdict.refusal !== IN_PROGRESS) {
-    waiter.resolve(verdict);
-    return true;
-  }
-  const now = performance.now();
-  const waitMs = now - (waiter.since ??= now);
-  if (verdict.storeError) {
-    // It was seen running, so neither "not processed" nor running it unguarded would be right.
-    void verdict.attempt?.withdraw();
-    verdict = { refusal: IN_PROGRESS, storeError: verdict.storeError };
-  } else if (verdict.refusal === IN_PROGRESS && waitMs < claim.policy.waitMs && !claim.gone?.()) {
-    return false;
-  }
-  waiter.resolve({ ...verdict, waitMs });
-  return true;
+  const lines = linesByStore.get(policy.store);
+  if (lines?.size) lines.get(key)?.wake?.();
 }

@@ -32,8 +32,6 @@ export interface Claim {
   formerSession?: string;
   /** Only report the outcome; never run. */
   checkOnly?: boolean;
-  /** Whether the caller has left, so that there is no reason to wait. */
-  gone?: () => boolean;
 }
 
 export interface PolicyOptions {

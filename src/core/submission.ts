@@ -15,33 +15,37 @@ export interface Submission {
   readonly commit: () => Promise<void>;
 }
 
-/** One submission as its work sees it, under however many guards. */
+/** One submission as its work sees it. `outer` is its view under the guards further out, if any. */
 export class GuardedSubmission implements Submission {
   readonly id: string;
   readonly attempt: number;
-  readonly #attempts: Attempt[];
+  readonly #own: Attempt | undefined;
+  readonly #outer: GuardedSubmission | undefined;
   #signal: AbortSignal | undefined;
 
-  constructor(attempts: Attempt[]) {
+  constructor(own?: Attempt, outer?: GuardedSubmission) {
     // An id that a guard derives outlasts one that a request lock makes up.
-    const naming = attempts.findLast(hasOwnId) ?? attempts.at(-1);
-    this.id = naming?.id ?? nanoid();
-    this.attempt = naming?.number ?? 1;
-    this.#attempts = attempts;
+    const inherits = outer && !own?.claim.id;
+    this.id = inherits ? outer.id : (own?.id ?? nanoid());
+    this.attempt = inherits ? outer.attempt : (own?.number ?? 1);
+    this.#own = own;
+    this.#outer = outer;
   }
 
   get signal(): AbortSignal {
-    return (this.#signal ??= AbortSignal.any(this.#attempts.map((attempt) => attempt.signal)));
+    return (this.#signal ??= AbortSignal.any(this.#attempts().map((attempt) => attempt.signal)));
   }
 
   // Getters, so that these can be destructured and yet cost nothing until they are used.
   get release(): () => void {
-    return () => this.#attempts.forEach((attempt) => (attempt.released = true));
+    return () => this.#attempts().forEach((attempt) => (attempt.released = true));
   }
 
   get commit(): () => Promise<void> {
-    return async () => void (await Promise.all(this.#attempts.map((attempt) => attempt.commit())));
+    return async () => void (await Promise.all(this.#attempts().map((attempt) => attempt.commit())));
+  }
+
+  #attempts(): Attempt[] {
+    return [...(this.#outer ? this.#outer.#attempts() : []), ...(this.#own ? [this.#own] : [])];
   }
 }
-
-const hasOwnId = (attempt: Attempt): boolean => attempt.claim.id !== '';

@@ -1,8 +1,7 @@
 import type { Context, Middleware } from 'koa';
-import { digest } from '../core/digest';
 import { SubmissionError } from '../core/error';
 import { checkOptions, isObject, text, wholeNumber } from '../core/options';
-import { isSafe, passagesOf, protect, type Guard, type RequestClaim } from '../http/guard';
+import { passageThrough, protect, type Guard } from '../http/guard';
 import {
   GUARD_RULES,
   MEMORY_RULES,
@@ -73,18 +72,14 @@ export function formToken(options: FormTokenOptions): Middleware {
         throw new SubmissionError('cross_origin');
       const token = tokenOf(ctx);
       const tokens = Tokens.of(ctx)!;
-      const { formerId } = tokens.session;
-      const claimFor = (fingerprint: string, checkOnly = false): RequestClaim => ({
-        ...tokens.claim(token, fingerprint, checkOnly),
-        formerSession: formerId ? digest(formerId) : undefined,
-        secret: token,
-        sessionNow: () => tokens.sessionDigest,
-      });
+      const claimFor = (fingerprint: string, checkOnly = false) =>
+        tokens.claim(token, fingerprint, checkOnly);
       const check = fieldOf(ctx, CHECK_FIELD);
       return typeof check === 'string'
         ? claimFor(check, true)
         : withFingerprint(ctx, settings, token, claimFor);
     },
+    sessionNow: (ctx) => Tokens.of(ctx)!.sessionDigest,
     offer: (ctx, error, claim) => formOffer(ctx, settings, field, error, claim),
   };
 
@@ -112,7 +107,7 @@ export function formToken(options: FormTokenOptions): Middleware {
 
 /** Gives a script its next token, and waits until the response's tokens are stored. */
 function finish(ctx: Context, guard: Guard, tokens: Tokens): Promise<unknown> | undefined {
-  const passage = isSafe(ctx) ? undefined : passagesOf(ctx).find((each) => each.guard === guard);
+  const passage = passageThrough(ctx, guard);
   const code = passage?.replayed ? 'duplicate' : passage?.rejection?.code;
   const repeat = code === 'duplicate' || code === 'in_progress' || code === 'outcome_unknown';
   if (repeat && passage?.claim?.formerSession) {

@@ -57,7 +57,7 @@ export async function runJob(
     {
       async run(attempt) {
         ran = true;
-        value = await work(new GuardedSubmission([attempt]));
+        value = await work(new GuardedSubmission(attempt));
       },
       outcome: (thrown) => (thrown ? 'failed' : 'done'),
       result(threw) {

@@ -37,7 +37,8 @@ type IsUnwritten<T> = unknown extends T ? false : [T] extends [Unwritten] ? true
 /** Empty if the value cannot be kept. */
 export function toStored(value: unknown): string {
   try {
-    return JSON.stringify(value, refuseCollections) ?? 'undefined';
+    const text = JSON.stringify(value) ?? 'undefined';
+    return text.includes('{}') ? JSON.stringify(value, refuseCollections) : text;
   } catch {
     return '';
   }

@@ -29,18 +29,26 @@ function encode(value: unknown, dropNulls: boolean, depth: number, omit?: readon
       return encode(value.toJSON(), dropNulls, depth + 1);
     if (Symbol.iterator in value) return encode([...(value as Iterable<unknown>)], dropNulls, depth);
   }
-  if (Array.isArray(value)) {
-    let text = '[';
-    for (const item of value) text += encode(item, dropNulls, depth + 1);
-    return `${text}]`;
-  }
+  if (Array.isArray(value)) return `[${value.map((item) => encode(item, dropNulls, depth + 1)).join('')}]`;
   let text = '{';
-  for (const key of Object.keys(value).sort()) {
+  for (const { key, label } of sortedKeys(value, depth)) {
     const item = (value as Record<string, unknown>)[key];
     if (item === undefined || (item === null && dropNulls) || omit?.includes(key)) continue;
-    text += part(key) + encode(item, dropNulls, depth + 1);
+    text += label + encode(item, dropNulls, depth + 1);
   }
   return `${text}}`;
+}
+
+/** The last list of keys met at each depth. Rows of a list, and requests to a route, mostly have the same. */
+const recent: { keys: string[]; sorted: { key: string; label: string }[] }[] = [];
+
+function sortedKeys(value: object, depth: number): { key: string; label: string }[] {
+  const keys = Object.keys(value);
+  const last = recent[depth];
+  if (last?.keys.length === keys.length && last.keys.every((key, i) => key === keys[i])) return last.sorted;
+  const sorted = keys.toSorted().map((key) => ({ key, label: part(key) }));
+  if (keys.length <= 64 && keys.every((key) => key.length <= 64)) recent[depth] = { keys, sorted };
+  return sorted;
 }
 
 /** The URL with its parameters in order of name. They stay encoded, since decoding can make different bytes equal. */

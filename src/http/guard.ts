@@ -22,8 +22,6 @@ export interface RequestClaim extends Claim {
   until?: number;
   /** Encrypts the saved response. */
   secret?: string;
-  /** The session after the handler, in case that replaced it. */
-  sessionNow?: () => string | undefined;
 }
 
 /** All that sets one guard apart from the others. */
@@ -31,23 +29,33 @@ export interface Guard {
   settings: Settings;
   /** Names the submission, or throws a `SubmissionError`. `undefined` lets the request through. */
   name(ctx: Context): RequestClaim | undefined | Promise<RequestClaim | undefined>;
+  /** The session after the handler, in case that replaced it. */
+  sessionNow?(ctx: Context): string | undefined;
   offer?(ctx: Context, error: SubmissionError, claim: RequestClaim | undefined): Offer | Promise<Offer>;
 }
 
-export const isSafe = ({ method }: Context): boolean =>
+const isSafe = ({ method }: Context): boolean =>
   method === 'GET' || method === 'HEAD' || method === 'OPTIONS';
 
-const PASSAGES = Symbol('koa-subtoken passages');
+/**
+ * A request's passages are a chain, not an array. V8 learns to put an array that lives as long as a request
+ * straight into old space, where it would pin the whole context until a full collection.
+ */
+const INNERMOST = Symbol('koa-subtoken passage');
 
-/** The guards that a request has met so far, outermost first. */
-export const passagesOf = (ctx: Context): Passage[] => (ctx[PASSAGES] ??= []) as Passage[];
+const innermost = (ctx: Context) => ctx[INNERMOST] as Passage | undefined;
+
+/** This request's way through a guard, if it has met it. */
+export function passageThrough(ctx: Context, guard: Guard): Passage | undefined {
+  let passage = innermost(ctx);
+  while (passage && passage.guard !== guard) passage = passage.outer;
+  return passage;
+}
 
 /** Runs `next` at most once for each submission that `guard` names. */
 export function protect(ctx: Context, next: Next, guard: Guard): Promise<unknown> {
-  if (isSafe(ctx)) return next();
-  const passages = passagesOf(ctx);
-  if (passages.some((passage) => passage.guard === guard)) return next();
-  return new Passage(ctx, next, guard, passages).enter();
+  if (isSafe(ctx) || passageThrough(ctx, guard)) return next();
+  return (ctx[INNERMOST] = new Passage(ctx, next, guard, innermost(ctx))).enter();
 }
 
 /** One request's way through one guard. The result that it keeps is "<redirect>\n<saved response>". */
@@ -55,16 +63,18 @@ class Passage implements Work {
   claim: RequestClaim | undefined;
   rejection: SubmissionError | undefined;
   replayed = false;
-  #attempt: Attempt | undefined;
-  #upstream: OutgoingHttpHeaders = {};
+  #submission: GuardedSubmission | undefined;
+  #upstream: OutgoingHttpHeaders | undefined;
 
   constructor(
     private readonly ctx: Context,
     private readonly next: Next,
     readonly guard: Guard,
-    private readonly passages: Passage[],
-  ) {
-    passages.push(this);
+    readonly outer: Passage | undefined,
+  ) {}
+
+  get gone(): boolean {
+    return !this.ctx.writable;
   }
 
   async enter(): Promise<unknown> {
@@ -80,36 +90,36 @@ class Passage implements Work {
       return this.#turnAway(error);
     }
     // A second guard that names the same submission would only wait for this very request.
-    if (!claim || this.#isHeld(claim)) return this.run();
+    if (!claim || this.outer?.holds(claim)) return this.run();
 
     this.claim = claim;
-    if (guard.settings.waitMs > 0) claim.gone = () => !ctx.writable;
     const refusal = await runOnce(claim, this);
     if (refusal || this.replayed) await this.#turnAway(refusal && toError(refusal), refusal?.signedOut);
     return undefined;
   }
 
   run(attempt?: Attempt): Promise<unknown> {
-    this.#attempt = attempt;
-    const attempts: Attempt[] = [];
-    for (const passage of this.passages) if (passage.#attempt) attempts.push(passage.#attempt);
-    (this.ctx.state as { submission: unknown }).submission = new GuardedSubmission(attempts);
+    const outer = this.outer && this.outer.#submission;
+    // A request that a guard lets through is a submission of its own, unless another guard names it.
+    this.#submission = attempt ? new GuardedSubmission(attempt, outer) : outer;
+    (this.ctx.state as { submission: unknown }).submission = this.#submission ?? new GuardedSubmission();
     if (this.guard.settings.replay) this.#upstream = this.ctx.res.getHeaders();
     return this.next();
   }
 
   outcome(thrown?: { error: unknown }): Outcome {
     // If a guard further in rejected the request, nothing ran, whatever status that guard chose.
-    return this.passages.at(-1)!.rejection ? 'released' : outcomeOf(this.ctx, thrown);
+    return innermost(this.ctx)!.rejection ? 'released' : outcomeOf(this.ctx, thrown);
   }
 
   result(threw: boolean): Result | Promise<Result> {
     const { ctx } = this;
     const { settings } = this.guard;
-    const { until, secret, session, sessionNow } = this.claim!;
-    let saved = settings.replay && !threw ? saveResponse(ctx, this.#upstream, settings.maxResponseBytes) : '';
+    const { until, secret, session } = this.claim!;
+    let saved =
+      settings.replay && !threw ? saveResponse(ctx, this.#upstream!, settings.maxResponseBytes) : '';
     if (saved && secret) saved = seal(saved, secret);
-    const nextSession = sessionNow?.();
+    const nextSession = this.guard.sessionNow?.(ctx);
     const result = {
       value: threw ? '' : `${redirectOf(ctx)}\n${saved}`,
       ttlMs: until === undefined ? settings.ttlMs : Math.max(0, Math.ceil(until - performance.now())),
@@ -130,8 +140,11 @@ class Passage implements Work {
     reporter(this.ctx)(error);
   }
 
-  #isHeld({ key, policy }: Claim): boolean {
-    return this.passages.some(({ claim }) => claim?.key === key && claim.policy.store === policy.store);
+  holds(other: Claim): boolean {
+    const { claim, outer } = this;
+    return (
+      (claim?.key === other.key && claim.policy.store === other.policy.store) || Boolean(outer?.holds(other))
+    );
   }
 
   /** Ends a request whose handler does not run: a rejection, or with no error a replay. */

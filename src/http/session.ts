@@ -75,12 +75,13 @@ export class FormSession {
       : this.#ctx.cookies.get(opts.key, opts as never);
   }
 
-  /** Makes sure that the visitor leaves with a session, and gives its id. Work that it starts goes to `pending`. */
-  establish(pending: (work: Promise<unknown>) => void): string {
+  /** Makes sure that the visitor leaves with a session. After a sign-out, gives the promise of the old one's end. */
+  establish(): Promise<void> | undefined {
     const keeper = this.#keeper;
+    let ending;
     if (this.#ctx.session === null) {
       // koa-session would reuse the id, and the old session's tokens with it.
-      if (keeper.externalKey) pending(keeper.store!.destroy(keeper.externalKey, { ctx: this.#ctx }));
+      if (keeper.externalKey) ending = keeper.store!.destroy(keeper.externalKey, { ctx: this.#ctx });
       keeper.create();
     }
     const session = keeper.session as Session;
@@ -89,7 +90,7 @@ export class FormSession {
       session._requireSave = true;
       Reflect.deleteProperty(keeper, 'commit');
     }
-    return this.id!;
+    return ending;
   }
 }
 

@@ -1,8 +1,9 @@
 import type { Context } from 'koa';
 import { nanoid } from 'nanoid';
 import { digest, part } from '../core/digest';
-import type { Claim, Policy } from '../core/policy';
+import type { Policy } from '../core/policy';
 import { KEY_PREFIX, type OpenForm } from '../stores/store';
+import type { RequestClaim } from './guard';
 import { reporter } from './report';
 import { FormSession } from './session';
 
@@ -33,8 +34,8 @@ const SUB_TOKEN = {
 /** The tokens that one request gives out. Each is stored when it is first read. */
 export class Tokens {
   readonly session: FormSession;
-  readonly #issued: string[] = [];
-  readonly #pending: Promise<unknown>[] = [];
+  #issued: string[] | undefined;
+  #pending: Promise<unknown> | undefined;
   #current: string | undefined;
   #sessionId: string | undefined;
   #sessionDigest = '';
@@ -78,35 +79,46 @@ export class Tokens {
     if (!this.session.loaded) return nanoid(TAG_LENGTH + 22);
     const holder = this.#bind();
     const token = derived ?? holder.slice(0, TAG_LENGTH) + nanoid(22);
-    this.#issued.push(token);
+    (this.#issued ??= []).push(token);
     this.#store(token);
     keepPrivate(this.ctx);
     return token;
   }
 
   /** This session's claim on a token. */
-  claim(token: string, fingerprint: string, checkOnly: boolean): Claim {
+  claim(token: string, fingerprint: string, checkOnly: boolean): RequestClaim {
     const session = this.sessionDigest ?? NO_SESSION;
+    const { formerId } = this.session;
     const form = this.#form(token, session);
-    const key = `${KEY_PREFIX}form:{${token.slice(0, TAG_LENGTH)}}${form.member}`;
-    return { policy: this.policy, key, id: form.member, fingerprint, form, session, checkOnly };
+    return {
+      policy: this.policy,
+      key: `${KEY_PREFIX}form:{${token.slice(0, TAG_LENGTH)}}${form.member}`,
+      id: form.member,
+      fingerprint,
+      form,
+      session,
+      formerSession: formerId ? digest(formerId) : undefined,
+      checkOnly,
+      secret: token,
+    };
   }
 
   /** Resolves when every token in the response will work. */
   finish(): Promise<unknown> | undefined {
-    if (this.#issued.length === 0) return undefined;
+    if (!this.#issued) return undefined;
     this.#bind();
     keepPrivate(this.ctx);
-    return this.#pending.length === 1 ? this.#pending[0] : Promise.all(this.#pending);
+    return this.#pending;
   }
 
   /** Follows the session through regenerate() and sign-out, so that tokens read before them still work. */
   #bind(): string {
-    this.session.establish(this.#await);
+    const ending = this.session.establish();
+    if (ending) this.#await(ending);
     const holder = this.sessionDigest!;
     if (holder !== this.#holder) {
       this.#holder = holder;
-      for (const token of this.#issued) this.#store(token);
+      for (const token of this.#issued ?? []) this.#store(token);
     }
     return holder;
   }
@@ -121,7 +133,10 @@ export class Tokens {
   }
 
   /** The page still goes out if the store fails. Its form is then refused, with its input kept. */
-  readonly #await = (work: Promise<unknown>): void => void this.#pending.push(work.catch(reporter(this.ctx)));
+  #await(work: Promise<unknown>): void {
+    const settled = work.catch(reporter(this.ctx));
+    this.#pending = this.#pending ? Promise.all([this.#pending, settled]) : settled;
+  }
 }
 
 /** A shared cache would hand one token to many visitors. `no-store` would cost them their typing on Back. */

@@ -1,12 +1,17 @@
 /** An ioredis client or Cluster. Declared by shape, so that an app without ioredis needs none of its types. */
 export interface RedisClient {
   readonly isCluster: boolean;
-  defineCommand(name: string, definition: { lua: string; numberOfKeys?: number }): void;
+  defineCommand(name: string, definition: { lua: string }): void;
 }
 
 /** The parts of ioredis that the store uses beyond those. */
 export interface Connection extends RedisClient {
-  readonly options: { host?: string; port?: number; keyPrefix?: string };
+  readonly options: {
+    host?: string;
+    port?: number;
+    keyPrefix?: string;
+    autoPipeliningIgnoredCommands?: string[];
+  };
   readonly stream?: { cork(): void; uncork(): void };
   info(section: string): Promise<string>;
   duplicate(options: object): Connection;

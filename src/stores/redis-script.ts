@@ -1,6 +1,25 @@
 /** A call ends early once its replies pass this size, and the rest of its steps are sent again. */
 export const MAX_CALL_BYTES = 1024 * 1024;
 
+/** Each step's letter, its function in the script, and its share of KEYS and ARGV. */
+export const STEPS = {
+  g: { name: 'get', keys: 1, args: 0 },
+  c: { name: 'create', keys: 1, args: 2 },
+  r: { name: 'replace', keys: 1, args: 3 },
+  f: { name: 'spend', keys: 2, args: 4 },
+  o: { name: 'open', keys: 1, args: 3 },
+  s: { name: 'set', keys: 1, args: 2 },
+};
+
+export type StepLetter = keyof typeof STEPS;
+
+const DISPATCH = Object.entries(STEPS)
+  .map(
+    ([letter, { name, keys, args }]) =>
+      `if letter == '${letter}' then step, keys, args = ${name}, ${keys}, ${args}`,
+  )
+  .join('\n  else');
+
 /**
  * Runs a batch of the steps in `Store`. ARGV[1] has a letter for each step, and each takes its share of KEYS
  * and ARGV in turn. A step replies 1 (written), 0 (empty), { value, ttl }, or the text of its own error.
@@ -69,13 +88,8 @@ end
 
 local letters, replies, k, a = ARGV[1], {}, 1, 2
 for i = 1, #letters do
-  local letter, step, keys, args = letters:sub(i, i), get, 1, 0
-  if letter == 'c' then step, args = create, 2
-  elseif letter == 'r' then step, args = replace, 3
-  elseif letter == 'f' then step, keys, args = spend, 2, 4
-  elseif letter == 'o' then step, args = open, 3
-  elseif letter == 's' then step, args = set, 2
-  end
+  local letter, step, keys, args = letters:sub(i, i)
+  ${DISPATCH} end
   local ok, reply = pcall(step, k, a)
   replies[i] = ok and reply or tostring(type(reply) == 'table' and reply.err or reply)
   if replyBytes > ${MAX_CALL_BYTES} then break end

@@ -1,5 +1,5 @@
 import { checkOptions, isObject, timerMs, wholeNumber } from '../core/options';
-import { Batcher } from './redis-batch';
+import { Batcher, type Batch } from './redis-batch';
 import { mastersOf, type Connection, type RedisClient } from './redis-client';
 import { replicaConfirmer } from './redis-replicas';
 import { sessionStore, type SessionStore } from './sessions';
@@ -36,25 +36,37 @@ export class RedisStore implements Store {
   }
 
   get(key: string): Promise<Entry | undefined> {
-    return this.#batcher.run('g', [key], []) as Promise<Entry | undefined>;
+    return this.#batcher.batchFor(key).add('g') as Promise<Entry | undefined>;
   }
 
   set(key: string, value: string, ttlMs: number): Promise<unknown> {
-    return this.#batcher.run('s', [key], [value, `${ttlMs}`]);
+    return this.#writing(key, value, ttlMs).add('s');
   }
 
   create(key: string, value: string, ttlMs: number, form?: OpenForm): Promise<Written> {
-    return form
-      ? this.#batcher.run('f', [key, form.set], [value, `${ttlMs}`, form.member, `${form.ttlMs}`])
-      : this.#batcher.run('c', [key], [value, `${ttlMs}`]);
+    const batch = this.#writing(key, value, ttlMs);
+    if (!form) return batch.add('c');
+    batch.keys.push(form.set);
+    batch.args.push(form.member, `${form.ttlMs}`);
+    return batch.add('f');
   }
 
   replace(key: string, expected: string, value: string, ttlMs: number): Promise<Written> {
-    return this.#batcher.run('r', [key], [value, `${ttlMs}`, expected]);
+    const batch = this.#writing(key, value, ttlMs);
+    batch.args.push(expected);
+    return batch.add('r');
   }
 
   open(form: OpenForm, max: number): Promise<unknown> {
-    return this.#batcher.run('o', [form.set], [form.member, `${form.ttlMs}`, `${max}`]);
+    const batch = this.#writing(form.set, form.member, form.ttlMs);
+    batch.args.push(`${max}`);
+    return batch.add('o');
+  }
+
+  #writing(key: string, value: string, ttlMs: number): Batch {
+    const batch = this.#batcher.batchFor(key, value.length);
+    batch.args.push(value, `${ttlMs}`);
+    return batch;
   }
 }
 

@@ -1,0 +1,64 @@
+// Every guard on one store: node wide-app.js <memory | redis | cluster> <port>.
+const { rm } = require('node:fs/promises');
+const { tmpdir } = require('node:os');
+const { setTimeout: sleep } = require('node:timers/promises');
+const { bodyParser } = require('@koa/bodyparser');
+const multer = require('@koa/multer');
+const { Cluster, Redis } = require('ioredis');
+const Koa = require('koa');
+const Router = require('koa-router');
+const { createSession } = require('koa-session');
+const { formToken, idempotencyKey, idempotent, MemoryStore, once, RedisStore, requestLock } = require('..');
+const { serve } = require('./harness');
+
+const [kind, port] = process.argv.slice(2);
+const node = { host: '127.0.0.1', port: Number(port) };
+const store =
+  kind === 'memory'
+    ? new MemoryStore({ maxBytes: 4e9 })
+    : new RedisStore(kind === 'cluster' ? new Cluster([node]) : new Redis(node));
+
+const LARGE = Array.from({ length: 14_000 }, (_, id) => ({
+  id,
+  sku: `sku-${id * 7919}`,
+  quantity: id % 9,
+  note: 'gift wrap, please',
+}));
+const work = (ctx) => (ctx.get('Large') ? LARGE : { id: 1 });
+const answer = (result) => async (ctx) => Object.assign(ctx, { status: 201, body: await result(ctx) });
+
+const shared = { store, ttlMs: 5000 };
+const user = () => 'buyer';
+const key = (ctx) => ctx.get('Idempotency-Key');
+const decorated = idempotent({ ...shared, key })(async (ctx) => work(ctx), { kind: 'method', name: 'place' });
+
+const app = new Koa({ keys: ['bench'] });
+const form = [createSession({ store: store.sessions }, app), formToken({ store })];
+const router = new Router()
+  .post('/unguarded', answer(work))
+  .post('/formToken', ...form, answer(work))
+  .post('/idempotencyKey', idempotencyKey({ ...shared, user }), answer(work))
+  .post('/requestLock', requestLock({ store, user, secret: 'bench' }), answer(work))
+  .post(
+    '/once',
+    answer((ctx) => once({ ...shared, key: key(ctx) }, () => work(ctx))),
+  )
+  .post('/idempotent', answer(decorated))
+  .get('/token', ...form, (ctx) => (ctx.body = ctx.state.subToken))
+  // Answers with the time at which the first attempt's handler ended. All processes share this clock.
+  .post(
+    '/slow',
+    idempotencyKey({ ...shared, user, waitMs: 10_000 }),
+    answer((ctx) => sleep(Number(ctx.query.ms)).then(() => String(process.hrtime.bigint()))),
+  );
+
+const parseUpload = multer({ dest: tmpdir() }).single('file');
+const upload = (ctx, next) =>
+  ctx.is('multipart') ? parseUpload(ctx, next).finally(() => rm(ctx.file.path)) : next();
+
+serve(
+  app
+    .use(upload)
+    .use(bodyParser({ jsonLimit: '4mb' }))
+    .use(router.routes()),
+);

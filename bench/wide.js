@@ -1,0 +1,146 @@
+// Times every guard on every store, across sizes. Options: --rounds, --only <pattern of stores>.
+const { randomBytes, randomUUID } = require('node:crypto');
+const { setTimeout: sleep } = require('node:timers/promises');
+const { parseArgs } = require('node:util');
+const { startCluster, startRedis } = require('../test/support/redis');
+const { figure, measure, median, OTHER_CORE, pinSelf, startApp, table } = require('./harness');
+const { keepCookies, postJson } = require('./jobs');
+const { drive } = require('./load');
+
+const { values: flags } = parseArgs({
+  options: { rounds: { type: 'string', default: '3' }, only: { type: 'string', default: '' } },
+});
+
+const ROUTES = ['unguarded', 'formToken', 'idempotencyKey', 'requestLock', 'once', 'idempotent'];
+
+const json = (value) => ({ type: 'application/json', body: Buffer.from(JSON.stringify(value)) });
+const lines = (count) =>
+  json(
+    Array.from({ length: count }, (_, i) => ({
+      sku: randomUUID(),
+      quantity: i % 9,
+      gift: i % 2 === 0,
+      note: 'leave at the back door',
+    })),
+  );
+const fields = Array.from({ length: 1000 }, () => `f${randomUUID().slice(0, 6)}=value`).join('&');
+const file = [
+  Buffer.from('--b\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\n'),
+  randomBytes(1e8),
+  Buffer.from('\r\n--b--\r\n'),
+];
+
+const CASES = {
+  '100 B body': { ...lines(1), connections: 64 },
+  '100 B, 200 open forms': { ...lines(1), connections: 64, openForms: 200, routes: ROUTES.slice(0, 2) },
+  '10 kB body': { ...lines(100), connections: 16 },
+  '100 kB body': { ...lines(1000), connections: 4 },
+  '1 MB body': { ...lines(10_000), connections: 4 },
+  '1,000 fields': { type: 'application/x-www-form-urlencoded', body: fields, connections: 4 },
+  '1 MB response': { ...lines(1), connections: 4, headers: 'Large: yes\r\n' },
+  '100 MB upload': {
+    type: 'multipart/form-data; boundary=b',
+    body: Buffer.concat(file),
+    connections: 1,
+    routes: ROUTES.slice(0, 4),
+  },
+};
+
+/** A form's token travels in the header, so each submission also pays for its session and the next token. */
+async function prepare(route, connections, { type, body, headers = '', openForms = 1 }) {
+  for (const connection of connections) connection.cookie = '';
+  if (route === 'formToken') {
+    const open = async (connection) => {
+      const response = await connection.request(200, 'GET /token');
+      if (!connection.cookie) keepCookies(connection, response);
+      connection.token = response.body;
+    };
+    for (let i = 0; i < openForms; i++) await Promise.all(connections.map(open));
+  }
+  return async (connection) => {
+    const id = randomUUID();
+    const naming = route === 'formToken' ? `Sub-Token: ${connection.token}` : `Idempotency-Key: ${id}`;
+    const { head } = await connection.request(
+      201,
+      `POST /${route}?id=${id}`,
+      `Content-Type: ${type}\r\n${headers}${naming}\r\n`,
+      body,
+    );
+    connection.token = /sub-token: (\S+)/i.exec(head)?.[1];
+  };
+}
+
+async function timeSizes(app, servers) {
+  const cpu = {};
+  for (let round = 0; round < flags.rounds; round++) {
+    for (const [name, details] of Object.entries(CASES)) {
+      const connections = app.connections.slice(0, details.connections);
+      for (const route of details.routes ?? ROUTES) {
+        await Promise.all(servers.map(({ admin }) => admin.flushall()));
+        const job = await prepare(route, connections, details);
+        await drive(connections, job, round === 0 && name === '100 B body' ? 2000 : 200);
+        ((cpu[name] ??= {})[route] ??= []).push((await measure(app, servers, connections, job, 600)).cpuUs);
+      }
+    }
+  }
+  const cell = (row, route) =>
+    route === 'unguarded'
+      ? figure(median(row[route]))
+      : row[route]
+        ? `${(median(row[route]) / median(row.unguarded)).toFixed(2)}×`
+        : '';
+  return table(
+    ['case', 'unguarded, µs', ...ROUTES.slice(1)],
+    Object.entries(cpu).map(([name, row]) => [name, ...ROUTES.map((route) => cell(row, route))]),
+  );
+}
+
+/** The first attempt runs on `first`, and its duplicates wait on `second`. */
+async function timeWaiting(first, second, servers) {
+  const slow = (connection, key, ms) => postJson(connection, key, '{}', `/slow?ms=${ms}`);
+  async function race(connections, ms) {
+    const key = randomUUID();
+    const running = slow(first.connections[0], key, ms);
+    await sleep(10);
+    const [{ body }] = await Promise.all([
+      running,
+      ...connections.map((connection) => slow(connection, key, ms)),
+    ]);
+    return Number(process.hrtime.bigint() - BigInt(body)) / 1e6;
+  }
+  const delays = [];
+  for (let i = 0; i < 100; i++) delays.push(await race(second.connections.slice(1, 2), 30 + (i % 10)));
+  const redisMs = async (connections) =>
+    (await measure(second, servers, [null], () => race(connections, 2000), 1)).redisUs / 1000;
+  return (
+    `A waiting duplicate is answered ${figure(median(delays), 1)} ms after the first attempt ends (slowest of 100: ${figure(Math.max(...delays), 1)} ms).\n` +
+    `Redis CPU over a 2 s wait: ${figure(await redisMs(second.connections.slice(1, 2)))} ms for 1 duplicate, ${figure(await redisMs(second.connections.slice(1)))} ms for 1,000.\n`
+  );
+}
+
+async function main() {
+  pinSelf();
+  const backends = {
+    memory: () => undefined,
+    redis: () => startRedis([], OTHER_CORE),
+    cluster: () => startCluster({ prefix: OTHER_CORE }),
+  };
+  for (const kind of Object.keys(backends).filter((name) => new RegExp(flags.only).test(name))) {
+    const backend = await backends[kind]();
+    const servers = backend ? (backend.masters ?? [backend]) : [];
+    const start = (connections) => startApp('wide-app.js', [kind, servers[0]?.port ?? 0], connections);
+    try {
+      const first = await start(1001);
+      console.log(
+        `${kind}: CPU for each submission, app plus Redis, as a multiple of the unguarded route's\n\n${await timeSizes(first, servers)}`,
+      );
+      const second = backend ? await start(1001) : first;
+      console.log(await timeWaiting(first, second, servers));
+      for (const app of new Set([first, second])) await app.stop();
+    } finally {
+      await backend?.stop();
+    }
+  }
+}
+
+void main();
