@@ -113,6 +113,8 @@ const SIDES = {
 
   'textbook, stock koa-redis': () => forms(koaRedis({ url }), textbook),
 
+  'unguarded, store.sessions': () => forms(new RedisStore(new Redis(url)).sessions),
+
   'formToken, store.sessions'() {
     const store = new RedisStore(new Redis(url));
     forms(store.sessions, formToken({ store }));

@@ -25,6 +25,7 @@ const FORMS = [
   'koa-csrf',
   'formToken, store.sessions',
   'textbook, stock koa-redis',
+  'unguarded, store.sessions',
 ];
 const WARM_UP_MS = 4000;
 

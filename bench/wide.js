@@ -42,6 +42,7 @@ const CASES = {
     type: 'multipart/form-data; boundary=b',
     body: Buffer.concat(file),
     connections: 1,
+    ms: 2000,
     routes: ROUTES.slice(0, 4),
   },
 };
@@ -79,7 +80,9 @@ async function timeSizes(app, servers) {
         await Promise.all(servers.map(({ admin }) => admin.flushall()));
         const job = await prepare(route, connections, details);
         await drive(connections, job, round === 0 && name === '100 B body' ? 2000 : 200);
-        ((cpu[name] ??= {})[route] ??= []).push((await measure(app, servers, connections, job, 600)).cpuUs);
+        ((cpu[name] ??= {})[route] ??= []).push(
+          (await measure(app, servers, connections, job, details.ms ?? 600)).cpuUs,
+        );
       }
     }
   }

@@ -59,7 +59,12 @@ export function openDb(file: string) {
       run(
         `INSERT INTO orders (submission_id, buyer, product, quantity, address, points) VALUES (?, ?, ?, ?, ?, ?)
          ON CONFLICT (submission_id) DO NOTHING`,
-        ...[submissionId, buyer, product, quantity, address, points],
+        submissionId,
+        buyer,
+        product,
+        quantity,
+        address,
+        points,
       );
     }
     return all<Order>(`${ORDERS} WHERE submission_id = ?`, submissionId)[0];

@@ -2,7 +2,7 @@ const { readFileSync } = require('node:fs');
 const { join } = require('node:path');
 const { gzipSync } = require('node:zlib');
 const { gate, redirect } = require('./support/apps');
-const { aim, click, field, pageSite, read, shows, useChromium } = require('./support/browser');
+const { aim, back, click, field, pageSite, read, shows, useChromium } = require('./support/browser');
 const { needs } = require('./support/needs');
 const { ROOT, until } = require('./support/processes');
 
@@ -109,7 +109,7 @@ needs('chromium')('the browser script in Chromium', () => {
         `<form id="${id}" method="post" action="/order" ${attributes}>${field(token)}<input name="action" value="${id}"><button name="do" value="buy">Buy</button></form>`;
       const body = ({ state }) =>
         `${form('a', state.subToken)}${form('b', state.subToken)}${form('c', state.newSubToken())}<turbo-frame id="out">Nothing yet</turbo-frame>`;
-      site = await pageSite(body, [...scripts, 'subtoken'], { act, waitMs: 0 });
+      site = await pageSite(body, [...scripts, 'subtoken', 'subtoken'], { act, waitMs: 0 });
       page = await open(site.url);
     });
 
@@ -180,6 +180,19 @@ needs('chromium')('the browser script in Chromium', () => {
       await send('a', 'not processed again');
       expect([site.runs, await read(page, 'a.querySelector("a").pathname')]).toEqual([1, '/orders/1']);
     });
+  });
+
+  test.each(['htmx2', 'htmx4'])('after HX-Redirect in %s, Back and send is a repeat', async (client) => {
+    const body = (ctx) => `<form hx-post="/order">${field(ctx.state.subToken)}<button>Buy</button></form>`;
+    const act = (ctx, run) => (ctx.set('HX-Redirect', `/orders/${run}`), (ctx.body = ''));
+    const site = await pageSite(body, [client, 'subtoken'], { act });
+    const page = await open(site.url);
+    await click(page, 'button');
+    await shows(page, 'Order 1');
+    await back(page, 'Buy');
+    await click(page, 'button');
+    await shows(page, 'not processed again');
+    expect(site.runs).toBe(1);
   });
 
   test.each([[['turbo', 'subtoken']], [['turbo']]])(

@@ -235,6 +235,20 @@ describe('formToken', () => {
     expect((await buyer.agent.get('/page')).headers['cache-control']).toBe(sent);
   });
 
+  test('a custom page for another origin’s request cannot replace the buyer’s cookie', async () => {
+    await open({ onRejected: (ctx) => (ctx.body = ctx.state.subToken) });
+    const { status, headers } = await visitor(site).post({ subToken }, { 'Sec-Fetch-Site': 'cross-site' });
+    expect([status, headers['set-cookie']]).toEqual([403, undefined]);
+  });
+
+  test('a handler may replace ctx.state', async () => {
+    site.act = (ctx, run) => ((ctx.state = {}), redirect(ctx, run));
+    expect([await buyer.post({ subToken }), await buyer.post({ subToken })].map(verdict)).toEqual([
+      '303',
+      '409 duplicate',
+    ]);
+  });
+
   test('onRejected takes over, with the status set', async () => {
     const onRejected = (ctx, error) =>
       (ctx.body = [error instanceof SubmissionError, error.code, error.status, error.location]);

@@ -7,7 +7,7 @@ const { MemoryStore, requestLock } = require('koa-subtoken');
 const rawBody = require('raw-body');
 const supertest = require('supertest');
 const { apiSite, created, gate, post, verdict } = require('./support/apps');
-const { sleep, tempDir } = require('./support/processes');
+const { sleep, tempDir, until } = require('./support/processes');
 const { onBothStores } = require('./support/stores');
 
 const lock = (store, options) =>
@@ -41,6 +41,25 @@ onBothStores('requestLock', (makeStore) => {
       act: (ctx, run) => sleep(run === 1 ? 220 : 0).then(() => created(ctx, run)),
     });
     expect([await post(site), await post(site)].map(verdict)).toEqual(['201', '201']);
+  });
+
+  test.each([
+    [201, '409 duplicate', 1],
+    [422, '201', 2],
+    [500, '201', 2],
+  ])('with waitMs, a repeat that waited past the window for a %i gets %s', async (status, expected, runs) => {
+    const slow = gate();
+    const store = makeStore();
+    const act = (ctx, run) => slow.pass().then(() => (ctx.status = run === 1 ? status : 201));
+    const site = await apiSite(lock(store, { windowMs: 0, waitMs: 20_000 }), { act });
+    const first = post(site);
+    await slow.reached;
+    const polling = jest.spyOn(store, 'get');
+    const waiting = post(site);
+    await until(() => polling.mock.calls.length);
+    slow.open();
+    await first;
+    expect([verdict(await waiting), site.runs, verdict(await post(site))]).toEqual([expected, runs, '201']);
   });
 
   test('a refusal or a failure frees it, and a retry after a failure keeps its id', async () => {

@@ -53,10 +53,11 @@ function free(form: Form): void {
 
 /** Marks a form as being sent by script, and gives its token. */
 function begin(form: Form): string {
+  const { value } = tokenInput(form)!;
   free(form);
   mark(form);
   form.querySelector('[data-subtoken-notice]')?.remove();
-  return tokenInput(form)!.value;
+  return value;
 }
 
 /** Takes up the next token and frees the form. With no answer, the old token stays, so that a retry is a repeat. */
@@ -65,7 +66,8 @@ async function end(form: Form, sent: string, answer?: Answer): Promise<void> {
     if (!answer) return;
     const [status, header, text] = answer;
     const problem = header(REJECTED) && text();
-    if (status < 500 && !(status === 409 && header('Retry-After'))) {
+    // A page that is being left keeps its spent token too, so that Back and send is a repeat.
+    if (status < 500 && !(status === 409 && header('Retry-After')) && !header('HX-Redirect')) {
       const holders = () =>
         [...document.querySelectorAll<HTMLInputElement>(TOKEN)].filter(({ value }) => value === sent);
       // A redirect hides the header. The page's own route has the guard, since it rendered a token.
@@ -152,7 +154,8 @@ function freeNavigations(): void {
 
 const isGet = (method = 'get') => /^get$/i.test(method);
 
-if (typeof document !== 'undefined') {
+// Turbo and htmx run a script again when they swap it in.
+if (typeof document !== 'undefined' && !('subTokenFetch' in globalThis)) {
   globalThis.subTokenFetch = async (form, init, submitter) => {
     if (busy.has(form)) return undefined;
     const data = new FormData(form, submitter);

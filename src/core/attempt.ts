@@ -100,7 +100,7 @@ export class Attempt {
     const value =
       outcome === 'done' ? done(this.fingerprint, sessions, result?.value ?? '') : idle(this, attempts);
     // A released form keeps a record, because its token has left the session's set.
-    const ttlMs = untried && !form ? 0 : (result?.ttlMs ?? policy.ttlMs);
+    const ttlMs = untried && !form && !policy.silentSuccess ? 0 : (result?.ttlMs ?? policy.ttlMs);
 
     const write = async (): Promise<boolean> => {
       let found = await policy.store.replace(key, heldBy(this.owner), value, ttlMs);
@@ -189,7 +189,8 @@ export class Attempt {
     for (let pauseMs = 25; performance.now() < deadline; pauseMs = Math.min(pauseMs * 2, 500)) {
       await sleep(pauseMs, undefined, { ref: false });
       try {
-        return void (await write());
+        await write();
+        return;
       } catch {
         // The first failure was reported; these add nothing.
       }

@@ -47,15 +47,17 @@ export function judge(claim: Claim, record: SubmissionRecord): Refusal | undefin
   return mayRun && unchanged && claim.policy.retryFailed ? undefined : { code: 'outcome_unknown' };
 }
 
-/** Tries once, without waiting, from the record last seen. Never rejects. */
-export async function tryClaim(claim: Claim, record?: SubmissionRecord): Promise<Verdict> {
+/** Tries once, without waiting, from the record last seen. `waited` says that it was seen running. Never rejects. */
+export async function tryClaim(claim: Claim, record?: SubmissionRecord, waited = false): Promise<Verdict> {
   const { key, policy } = claim;
   let attempt: Attempt | undefined;
   try {
-    if (claim.checkOnly) {
+    if (claim.checkOnly || (waited && policy.silentSuccess)) {
       const entry = await policy.store.get(key);
-      record = entry && parseRecord(entry);
-      return { refusal: record ? judge(claim, record) : NO_SUCH_FORM, record };
+      if (!entry) return { refusal: claim.checkOnly ? NO_SUCH_FORM : { code: 'duplicate', result: '' } };
+      record = parseRecord(entry);
+      const refusal = judge(claim, record);
+      if (refusal) return { refusal, record };
     }
     for (;;) {
       attempt = new Attempt(claim, record);
@@ -68,6 +70,7 @@ export async function tryClaim(claim: Claim, record?: SubmissionRecord): Promise
         return { attempt };
       }
       if (!found && !record) return { refusal: NO_SUCH_FORM };
+      if (!found && waited) return await tryClaim(claim, undefined, waited);
       record = found && parseRecord(found);
       const refusal = record && judge(claim, record);
       if (refusal) return { refusal, record };

@@ -9,7 +9,7 @@ export interface Work extends Caller {
   run(attempt: Attempt): Promise<unknown>;
   /** How the work seems to have ended. `thrown` is absent if it returned. */
   outcome(thrown?: { error: unknown }): Outcome;
-  /** What to keep for repeats, once the work is known to be done. Must not throw. */
+  /** What to keep for repeats, once the work is known to be done. */
   result(threw: boolean): Result | Promise<Result>;
   /** Gives a repeat the first attempt's result, and says whether it could. */
   replay(result: string): boolean;
@@ -39,8 +39,13 @@ export async function runOnce(claim: Claim, work: Work): Promise<Refusal | undef
   }
 
   const outcome = attempt.outcome(work.outcome(thrown));
-  let result = outcome === 'done' ? work.result(thrown !== undefined) : undefined;
-  if (result instanceof Promise) result = await result;
+  let result: Result | undefined;
+  try {
+    const kept = outcome === 'done' ? work.result(thrown !== undefined) : undefined;
+    result = kept instanceof Promise ? await kept : kept;
+  } catch (error) {
+    work.report(error); // The work is done all the same, and must be settled.
+  }
   const ended = performance.now();
   const settling = attempt.settle(outcome, result);
   try {

@@ -22,25 +22,30 @@ class Waiter {
     private readonly resolve: (verdict: Verdict) => void,
   ) {}
 
-  get gaveUp(): boolean {
-    return this.#since !== undefined && this.caller.gone === true;
+  get waited(): boolean {
+    return this.#since !== undefined;
   }
 
-  /** Hands over the verdict, unless there is reason and time to wait on. */
+  get #waitMs(): number {
+    return performance.now() - this.#since!;
+  }
+
+  get givesUp(): boolean {
+    return this.waited && (this.#waitMs >= this.claim.policy.waitMs || this.caller.gone === true);
+  }
+
+  /** Hands over the verdict, unless it is to wait on. */
   leavesWith(verdict: Verdict): boolean {
-    if (this.#since !== undefined || verdict.refusal === IN_PROGRESS) {
-      const now = performance.now();
-      const waitMs = now - (this.#since ??= now);
-      if (verdict.storeError) {
-        // It was seen running, so neither "not processed" nor running it unguarded would be right.
-        void verdict.attempt?.withdraw();
-        verdict = { refusal: IN_PROGRESS, storeError: verdict.storeError };
-      } else if (verdict.refusal === IN_PROGRESS && waitMs < this.claim.policy.waitMs && !this.gaveUp) {
-        return false;
-      }
-      verdict = { ...verdict, waitMs };
+    if (verdict.refusal === IN_PROGRESS && !this.givesUp) {
+      this.#since ??= performance.now();
+      return false;
     }
-    this.resolve(verdict);
+    if (this.waited && verdict.storeError) {
+      // It was seen running, so neither "not processed" nor running it unguarded would be right.
+      void verdict.attempt?.withdraw();
+      verdict = { refusal: IN_PROGRESS, storeError: verdict.storeError };
+    }
+    this.resolve(this.waited ? { ...verdict, waitMs: this.#waitMs } : verdict);
     return true;
   }
 }
@@ -65,12 +70,12 @@ class Line {
       let kept: Waiter | undefined;
       for (let waiter = this.#first; waiter; waiter = waiter.next) {
         const { claim } = waiter;
-        const refusal = waiter.gaveUp ? IN_PROGRESS : record && judge(claim, record);
+        const refusal = waiter.givesUp ? IN_PROGRESS : record && judge(claim, record);
         let verdict: Verdict;
         if (refusal) verdict = { refusal };
         else if (asked?.storeError) verdict = afterStoreError(claim, asked.storeError);
         else {
-          verdict = asked = await tryClaim(claim, record);
+          verdict = asked = await tryClaim(claim, record, waiter.waited);
           record = waiter.next && asked.attempt?.leased ? asked.attempt.asRecord() : asked.record;
         }
         if (!waiter.leavesWith(verdict)) kept = waiter;

@@ -14,6 +14,11 @@ export interface Policy {
   retryFailed: boolean;
   /** Run the work even though the store could not be asked. */
   proceed?: boolean;
+  /**
+   * A success may leave no record, so every other ending must leave one. That is how a repeat that waited knows
+   * what became of the attempt.
+   */
+  silentSuccess?: boolean;
 }
 
 /** One caller's request to run a submission. */

@@ -42,7 +42,9 @@ export class GuardedSubmission implements Submission {
   }
 
   get commit(): () => Promise<void> {
-    return async () => void (await Promise.all(this.#attempts().map((attempt) => attempt.commit())));
+    return async () => {
+      await Promise.all(this.#attempts().map((attempt) => attempt.commit()));
+    };
   }
 
   #attempts(): Attempt[] {

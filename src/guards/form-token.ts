@@ -110,13 +110,12 @@ function finish(ctx: Context, guard: Guard, tokens: Tokens): Promise<unknown> | 
   const passage = passageThrough(ctx, guard);
   const code = passage?.replayed ? 'duplicate' : passage?.rejection?.code;
   const repeat = code === 'duplicate' || code === 'in_progress' || code === 'outcome_unknown';
-  if (repeat && passage?.claim?.formerSession) {
-    // The first attempt replaced the session. A new cookie from here would undo its sign-in.
+  if (code === 'cross_origin' || (repeat && passage?.claim?.formerSession)) {
+    // The browser has a cookie that this request did not bring. A new one from here would sign the buyer out.
     leaveSessionAlone(ctx);
     return undefined;
   }
-  const wantsNext =
-    ctx.req.headers[TOKEN_HEADER] !== undefined && code !== 'cross_origin' && code !== 'store_unavailable';
-  if (wantsNext) ctx.set('Sub-Token', tokens.current);
+  if (ctx.req.headers[TOKEN_HEADER] !== undefined && code !== 'store_unavailable')
+    ctx.set('Sub-Token', tokens.current);
   return tokens.finish();
 }

@@ -31,18 +31,19 @@ const RULES = {
 /** Rejects a request while the same user's identical one is running, or has just succeeded. */
 export function requestLock(options: RequestLockOptions): Middleware {
   checkOptions('requestLock', options, RULES);
-  const { secret, windowMs = 1000, leaseMs = LEASE_MS } = options;
+  const { secret, windowMs = 1000, waitMs = 0, leaseMs = LEASE_MS } = options;
   const settings = settingsFrom(options, {
     guard: 'requestLock',
-    waitMs: 0,
+    waitMs,
     replay: false,
     retryFailed: true,
     dropNulls: true,
+    silentSuccess: waitMs > 0,
     // How long a retry after a failure keeps the submission's id.
-    ttlMs: Math.max(leaseMs, windowMs),
+    ttlMs: Math.max(leaseMs, windowMs, waitMs),
   });
-  // Two locks with different windows are different rules, and must not share a record.
-  const salt = `${part(secret)}${windowMs}:`;
+  // Two locks with different windows or waits are different rules, and must not share a record.
+  const salt = `${part(secret)}${windowMs}:${waitMs}:`;
 
   const guard: Guard = {
     settings,

@@ -85,7 +85,7 @@ class Passage implements Work {
       if (claim instanceof Promise) claim = await claim;
     } catch (error) {
       if (!(error instanceof SubmissionError)) throw error;
-      if (error.code === 'store_unavailable') this.report(error.cause);
+      if (error.code === 'store_unavailable') this.report(error.cause ?? error);
       publish(guard.settings, error.code);
       return this.#turnAway(error);
     }

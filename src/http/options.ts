@@ -68,6 +68,7 @@ export function settingsFrom(
     waitMs: options.waitMs ?? own.waitMs,
     retryFailed: options.retryFailed ?? own.retryFailed ?? false,
     proceed: options.onStoreError === 'proceed',
+    silentSuccess: own.silentSuccess,
     replay: options.onDuplicate ? options.onDuplicate === 'replay' : own.replay,
     maxResponseBytes: options.maxResponseBytes ?? 1024 * 1024,
     payload: options.payload,

@@ -39,7 +39,10 @@ export async function reject(
 
   ctx.status = status;
   if (code === 'in_progress' || code === 'store_unavailable') ctx.set('Retry-After', '1');
-  if (style.onRejected) return void (await style.onRejected(ctx, error));
+  if (style.onRejected) {
+    await style.onRejected(ctx, error);
+    return;
+  }
 
   ctx.set({ 'Cache-Control': 'no-store', 'Submission-Rejected': code });
   if (offer) {

@@ -11,6 +11,7 @@ import { isObject } from '../core/options';
 /** These belong to one connection or one visit. */
 const NOT_SAVED = new Set([
   'set-cookie',
+  'sub-token',
   'content-length',
   'transfer-encoding',
   'connection',

@@ -43,7 +43,7 @@ export class Tokens {
   #holder: string | undefined;
 
   static of(ctx: Context): Tokens | undefined {
-    return (ctx.state as State)[TOKENS];
+    return ctx[TOKENS] as Tokens | undefined;
   }
 
   constructor(
@@ -53,7 +53,7 @@ export class Tokens {
   ) {
     this.session = new FormSession(ctx);
     const state = ctx.state as State;
-    state[TOKENS] = this;
+    ctx[TOKENS] = state[TOKENS] = this;
     state.newSubToken = () => this.issue();
     Object.defineProperty(state, 'subToken', SUB_TOKEN);
   }
