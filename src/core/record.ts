@@ -1,7 +1,7 @@
 import type { Entry } from '../stores/store';
 
 /**
- * A submission's record, as text. No field but the last of each line can hold a "|".
+ * A submission's record, as text. No field but a result can hold a "|".
  *
  *   R<owner>|<attempt>|<fingerprint>|<sessions>|<id>|<ttlMs>|<renewals>|   running
  *   R…|<renewals>|committed                                                running, after commit()
