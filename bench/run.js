@@ -41,7 +41,7 @@ async function runSide(redis, side) {
     const job = await JOBS[name](connections);
     await drive(connections, job, name === 'replayed' ? WARM_UP_MS / 4 : WARM_UP_MS);
     const sample = await measure(app, [redis], connections, job, flags.seconds * 1000);
-    await drive(connections.slice(0, 1), job, 300);
+    await drive(connections.slice(0, 1), job, WARM_UP_MS / 2);
     sample.latencyUs = (await measure(app, [redis], connections.slice(0, 1), job, 1000)).latencyUs;
     if (name === 'fresh' && side !== 'unguarded') sample.bytes = await bytesPerKey(redis, connections, job);
     (samples[`${name}: ${side}`] ??= []).push(sample);

@@ -102,23 +102,23 @@ export class Attempt {
     // A released form keeps a record, because its token has left the session's set.
     const ttlMs = untried && !form && !policy.silentSuccess ? 0 : (result?.ttlMs ?? policy.ttlMs);
 
-    const write = async (): Promise<boolean> => {
-      let found = await policy.store.replace(key, heldBy(this.owner), value, ttlMs);
-      // The store forgot the claim. What happened is still worth knowing; leave to run again is not ours to give.
-      if (!found && ttlMs > 0 && !untried) found = await policy.store.create(key, value, ttlMs);
-      if (found === true || !found || found.value === value) return true;
-      // A delete that was sent twice can meet the next holder's record.
-      return ttlMs === 0 && performance.now() - this.#leaseStart < policy.leaseMs;
-    };
+    // The store may have forgotten the claim. What happened is still worth knowing; leave to run is not ours to give.
+    const restore = ttlMs > 0 && !untried;
+    const write = () =>
+      policy.store
+        .replace(key, heldBy(this.owner), value, ttlMs)
+        .then((found) => found ?? (restore ? policy.store.create(key, value, ttlMs) : true));
 
-    let owned: boolean;
+    let found: Written;
     try {
-      owned = await write();
+      found = await write();
     } catch (error) {
       void this.#keepTrying(write);
       throw error;
     }
-    if (!owned) throw this.#loseLease();
+    // A write that was sent twice meets its own value, or if it was a delete, the next holder's.
+    if (found === true || found?.value === value) return;
+    if (ttlMs > 0 || performance.now() - this.#leaseStart >= policy.leaseMs) throw this.#loseLease();
   }
 
   /** Undoes a `take` whose fate is unknown: it may have landed, or may land yet. */

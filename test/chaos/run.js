@@ -82,6 +82,7 @@ async function submit(apps, name, buyer, answers) {
       refuse: below(12) ? '' : 'yes',
     };
     answers.push({
+      sentAt: Date.now(),
       name,
       path,
       request,
