@@ -78,7 +78,7 @@ const SIDES = {
     const { IdempotencyConfig, makeIdempotent } = require('@aws-lambda-powertools/idempotency');
     const { CachePersistenceLayer } = require('@aws-lambda-powertools/idempotency/cache');
     const client = await require('@redis/client').createClient({ url }).connect();
-    // Its Redis layer keeps no payload hash in a finished record, so payload validation would fail every replay.
+    // Its Redis layer keeps no payload hash in a finished record, so payload validation is left off.
     const config = new IdempotencyConfig({ eventKeyJmesPath: 'key', expiresAfterSeconds: 86_400 });
     config.registerLambdaContext({ getRemainingTimeInMillis: () => 30_000 });
     const placeOnce = makeIdempotent(async ({ body }) => place(body), {

@@ -17,7 +17,7 @@ exports.findViolations = function findViolations(answers, effects) {
     bySubmission.set(effect.name, [...(bySubmission.get(effect.name) ?? []), effect]);
 
   const violations = new Set();
-  for (const { name, path, request, version, told, body, sentAt } of answers) {
+  for (const { name, path, request, version, told, body, sentAt, tokenStored } of answers) {
     const had = bySubmission.get(name) ?? [];
     // A request lock runs again after an unknown outcome by design, as a later attempt.
     const firsts = had.filter(({ attempt }) => path !== '/lock' || attempt === 1);
@@ -32,6 +32,7 @@ exports.findViolations = function findViolations(answers, effects) {
       complain(`told ${told}, but that request ran`);
     if (told === 'payload_changed' && (happened || had.length === 0))
       complain('told payload_changed wrongly');
+    if (told === 'token_invalid' && tokenStored) complain('a stored token was refused');
     // A token whose storing timed out can be refused first and work later, once that write has landed.
     if (told === 'token_invalid' && had.some(({ at }) => at < sentAt))
       complain('told token_invalid, but it happened');

@@ -48,7 +48,12 @@ function send(app, path, headers, body) {
         got['submission-rejected'] ?? (got['idempotent-replayed'] ? 'replayed' : String(statusCode));
       text(response).then(
         (raw) =>
-          resolve({ told, cookies: got['set-cookie'], body: statusCode === 200 ? JSON.parse(raw) : {} }),
+          resolve({
+            told,
+            cookies: got['set-cookie'],
+            unconfirmed: 'token-unconfirmed' in got,
+            body: statusCode === 200 ? JSON.parse(raw) : {},
+          }),
         lost,
       );
     });
@@ -64,11 +69,13 @@ async function submit(apps, name, buyer, answers) {
     delayMs: pick([0, 0, 2, 10]),
     ending: pick([...Array(18).fill('return'), 'throw early', 'throw late']),
   };
+  let tokenStored = true;
   if (path === '/form') {
     const page = await send(pick(apps), path, { cookie: buyer.cookie });
     if (page.told !== '200') return;
     buyer.cookie = page.cookies?.map((cookie) => cookie.split(';')[0]).join('; ') ?? buyer.cookie;
     body.subToken = page.body.token;
+    tokenStored = !page.unconfirmed;
   }
   let sent = 0;
   async function attempt() {
@@ -83,6 +90,7 @@ async function submit(apps, name, buyer, answers) {
     };
     answers.push({
       sentAt: Date.now(),
+      tokenStored,
       name,
       path,
       request,
