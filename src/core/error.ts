@@ -1,3 +1,6 @@
+/** How deep a body may be nested. */
+export const MAX_DEPTH = 100;
+
 const REJECTIONS = {
   token_missing: [403, 'No form token came with the request.'],
   token_invalid: [403, 'The form token is expired, unknown or from another session.'],
@@ -12,7 +15,7 @@ const REJECTIONS = {
   outcome_unknown: [409, 'An earlier attempt at this submission failed, and may have taken effect.'],
   payload_changed: [422, 'This submission was already handled with other content. This content was not.'],
   body_unparsed: [415, 'No body parser for this content type ran before the guard.'],
-  body_too_deep: [400, 'The body is nested more than 100 levels deep.'],
+  body_too_deep: [400, `The body is nested more than ${MAX_DEPTH} levels deep.`],
   store_unavailable: [503, 'The submission store is unavailable, so this attempt was not handled.'],
 } as const;
 

@@ -1,9 +1,9 @@
 import type { Context } from 'koa';
 import { tryClaim } from '../core/claim';
-import { SubmissionError } from '../core/error';
+import { SubmissionError, type SubmissionErrorCode } from '../core/error';
 import { isObject } from '../core/options';
 import { toError, type RequestClaim } from '../http/guard';
-import { inputOf, type Field } from '../http/input';
+import { inputOf } from '../http/input';
 import type { Settings } from '../http/options';
 import type { Offer } from '../http/page';
 import { withFingerprint } from '../http/payload';
@@ -12,6 +12,10 @@ import { parsed } from '../http/uploads';
 
 /** Sent by the "check again" button, with the fingerprint of the content that it asks about. Such a request never runs. */
 export const CHECK_FIELD = 'subTokenCheck';
+
+/** Whether a rejection says that an earlier attempt has run this submission, or is running it. */
+export const isRepeat = (code: SubmissionErrorCode | undefined): boolean =>
+  code === 'duplicate' || code === 'in_progress' || code === 'outcome_unknown';
 
 export function fieldOf(ctx: Context, name: string): unknown {
   const { body } = parsed(ctx);
@@ -38,22 +42,22 @@ export async function formOffer(
     drafts: input.drafts,
     fields: fields && [[field, token], ...fields],
   });
-  const checkOn = (token: string, fingerprint: string, running: SubmissionError): Offer => ({
-    error: running,
-    fields: [[field, token], [CHECK_FIELD, fingerprint], ...(fields ?? [])] satisfies Field[],
-  });
+  /** For a submission that must not be sent anew. One that is running can be checked on. */
+  const tell = (known: SubmissionError, token: string, fingerprint = ''): Offer => {
+    if (known.code === 'duplicate') return { error: known };
+    if (known.code !== 'in_progress') return { error: known, drafts: input.drafts };
+    return { error: known, fields: [[field, token], [CHECK_FIELD, fingerprint], ...(fields ?? [])] };
+  };
 
-  if (error.code === 'duplicate') return { error };
-  if (error.code === 'in_progress') return checkOn(sentToken, claim!.fingerprint, error);
   if (error.code === 'store_unavailable') {
     // The last thing known of a submission that is being checked on is that it was running.
     return typeof check === 'string'
-      ? checkOn(sentToken, check, new SubmissionError('in_progress'))
+      ? tell(new SubmissionError('in_progress'), sentToken, check)
       : send(sentToken);
   }
   const mayResend =
     error.code === 'payload_changed' || error.code === 'token_missing' || error.code === 'token_invalid';
-  if (!mayResend || error.spent || !fields) return { error, drafts: input.drafts };
+  if (!mayResend || error.spent || !fields) return tell(error, sentToken, claim?.fingerprint);
   if (!claim) return send(tokens.issue());
 
   // Reload and Back bring a buyer to this page again, perhaps after they used its button. So the same token
@@ -61,14 +65,6 @@ export async function formOffer(
   const successor = tokens.derive(claim.fingerprint);
   const fingerprint = await withFingerprint(ctx, settings, successor, String);
   const { refusal } = await tryClaim(tokens.claim(successor, fingerprint, true));
-  switch (refusal!.code) {
-    case 'in_progress':
-      return checkOn(successor, fingerprint, toError(refusal!));
-    case 'duplicate':
-      return { error: toError(refusal!) };
-    case 'outcome_unknown':
-      return { error: toError(refusal!), drafts: input.drafts };
-    default:
-      return send(tokens.issue(refusal!.code === 'payload_changed' ? undefined : successor));
-  }
+  if (isRepeat(refusal!.code)) return tell(toError(refusal!), successor, fingerprint);
+  return send(tokens.issue(refusal!.code === 'payload_changed' ? undefined : successor));
 }

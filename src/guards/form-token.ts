@@ -14,7 +14,7 @@ import { requireParsedBody, withFingerprint } from '../http/payload';
 import { TOKEN_HEADER } from '../http/rejection';
 import { leaveSessionAlone } from '../http/session';
 import { isToken, Tokens } from '../http/tokens';
-import { CHECK_FIELD, fieldOf, formOffer } from './form-offer';
+import { CHECK_FIELD, fieldOf, formOffer, isRepeat } from './form-offer';
 
 export interface FormTokenOptions extends GuardOptions, MemoryOptions {
   /** The body field that carries the token. Default `subToken`. */
@@ -109,8 +109,7 @@ export function formToken(options: FormTokenOptions): Middleware {
 function finish(ctx: Context, guard: Guard, tokens: Tokens): Promise<unknown> | undefined {
   const passage = passageThrough(ctx, guard);
   const code = passage?.replayed ? 'duplicate' : passage?.rejection?.code;
-  const repeat = code === 'duplicate' || code === 'in_progress' || code === 'outcome_unknown';
-  if (code === 'cross_origin' || (repeat && passage?.claim?.formerSession)) {
+  if (code === 'cross_origin' || (isRepeat(code) && passage?.claim?.formerSession)) {
     // The browser has a cookie that this request did not bring. A new one from here would sign the buyer out.
     leaveSessionAlone(ctx);
     return undefined;

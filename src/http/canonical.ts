@@ -1,8 +1,6 @@
 import { hash } from 'node:crypto';
 import { part } from '../core/digest';
-import { SubmissionError } from '../core/error';
-
-const MAX_DEPTH = 100;
+import { MAX_DEPTH, SubmissionError } from '../core/error';
 
 export interface CanonicalOptions {
   /** Treat a key whose value is null as absent. */

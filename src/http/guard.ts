@@ -31,7 +31,7 @@ export interface Guard {
   name(ctx: Context): RequestClaim | undefined | Promise<RequestClaim | undefined>;
   /** The session after the handler, in case that replaced it. */
   sessionNow?(ctx: Context): string | undefined;
-  offer?(ctx: Context, error: SubmissionError, claim: RequestClaim | undefined): Offer | Promise<Offer>;
+  offer?: (ctx: Context, error: SubmissionError, claim: RequestClaim | undefined) => Offer | Promise<Offer>;
 }
 
 const isSafe = ({ method }: Context): boolean =>
@@ -154,8 +154,8 @@ class Passage implements Work {
     leaveSessionAlone(ctx);
     try {
       if (!error) return;
-      const offer = () => guard.offer?.(ctx, error, claim) ?? plainOffer(ctx, error);
-      await reject(ctx, guard.settings, error, offer, signedOut);
+      const offer = async () => ({ ...(await (guard.offer ?? plainOffer)(ctx, error, claim)), signedOut });
+      await reject(ctx, guard.settings, error, offer);
     } finally {
       await discardUploads(ctx, reporter(ctx));
     }

@@ -1,4 +1,5 @@
 import type { Context } from 'koa';
+import { MAX_DEPTH } from '../core/error';
 import { isObject } from '../core/options';
 import { provenance } from './origin';
 import { parsed, uploadsOf } from './uploads';
@@ -58,7 +59,7 @@ function flatten(body: object): Field[] | undefined {
   const fields: Field[] = [];
   const add = (name: string, value: unknown, depth: number): boolean => {
     if (typeof value === 'string') return fields.push([name, value]) > 0;
-    if (!isObject(value) || depth > 100) return false;
+    if (!isObject(value) || depth > MAX_DEPTH) return false;
     const repeated =
       Array.isArray(value) && value.length > 1 && value.every((item) => typeof item === 'string');
     return Object.entries(value).every(([key, item]) =>

@@ -61,22 +61,18 @@ export function settingsFrom(
   own: Pick<Settings, 'guard' | 'waitMs' | 'replay'> & Partial<Settings>,
 ): Settings {
   return {
-    guard: own.guard,
+    ...own,
     store: options.store,
     ttlMs: options.ttlMs ?? own.ttlMs ?? DAY_MS,
     leaseMs: options.leaseMs ?? LEASE_MS,
     waitMs: options.waitMs ?? own.waitMs,
     retryFailed: options.retryFailed ?? own.retryFailed ?? false,
     proceed: options.onStoreError === 'proceed',
-    silentSuccess: own.silentSuccess,
     replay: options.onDuplicate ? options.onDuplicate === 'replay' : own.replay,
     maxResponseBytes: options.maxResponseBytes ?? 1024 * 1024,
     payload: options.payload,
-    dropNulls: own.dropNulls,
-    omit: own.omit,
     onRejected: options.onRejected,
     chooseWording: wordingChooser(options.wording),
-    describedBy: own.describedBy,
   };
 }
 

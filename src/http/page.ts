@@ -13,6 +13,8 @@ export interface Offer {
   /** What the page's button sends. Without it there is no button. */
   fields?: Field[];
   drafts?: string[];
+  /** The first attempt replaced the session, and this browser did not get the new one. */
+  signedOut?: boolean;
 }
 
 type Phrase = keyof Wording;
@@ -78,14 +80,8 @@ const HEADERS = {
 /** The HTML parser would turn a raw CR LF into LF. */
 const attribute = (value: string) => escape(value).replaceAll('\r', '&#13;');
 
-export function sendPage(
-  ctx: Context,
-  offer: Offer,
-  language: string,
-  words: Wording,
-  signedOut: boolean,
-): void {
-  const { error, fields, drafts = [] } = offer;
+export function sendPage(ctx: Context, offer: Offer, language: string, words: Wording): void {
+  const { error, fields, drafts = [], signedOut } = offer;
   const story = storyOf(error);
   const link = linkOf(error);
   const say = (phrase: Phrase) => escape(words[phrase]);

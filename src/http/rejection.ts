@@ -27,8 +27,7 @@ export async function reject(
   ctx: Context,
   style: RejectionStyle,
   error: SubmissionError,
-  makeOffer: () => Offer | Promise<Offer>,
-  signedOut: boolean,
+  makeOffer: () => Promise<Offer>,
 ): Promise<void> {
   // A script would put a page where its fragment goes.
   const { [TOKEN_HEADER]: scripted, 'hx-request': htmx } = ctx.req.headers;
@@ -48,7 +47,7 @@ export async function reject(
   if (offer) {
     const { language, words } = style.chooseWording(ctx);
     ctx.set('Content-Language', language);
-    return sendPage(ctx, offer, language, words, signedOut);
+    return sendPage(ctx, offer, language, words);
   }
   if (htmx) ctx.set('HX-Reswap', 'none');
   if (style.describedBy) ctx.append('Link', `<${style.describedBy}>; rel="describedby"; type="text/html"`);

@@ -2,6 +2,7 @@ import type { OutgoingHttpHeaders } from 'node:http';
 import type { Context } from 'koa';
 import type { Outcome } from '../core/attempt';
 import { isObject } from '../core/options';
+import { TOKEN_HEADER } from './rejection';
 
 /*
  * A saved response is "<status><kind><headers as JSON, if any>\n<body>". Status 000 means that the handler set
@@ -11,7 +12,7 @@ import { isObject } from '../core/options';
 /** These belong to one connection or one visit. */
 const NOT_SAVED = new Set([
   'set-cookie',
-  'sub-token',
+  TOKEN_HEADER,
   'content-length',
   'transfer-encoding',
   'connection',

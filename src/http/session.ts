@@ -1,5 +1,6 @@
 import type { Context } from 'koa';
 import { nanoid } from 'nanoid';
+import { withTimeout } from '../core/timeout';
 import { reporter } from './report';
 
 /*
@@ -130,16 +131,9 @@ export function saveSessionFirst(ctx: Context, timeoutMs: number): Promise<void>
 }
 
 async function save(ctx: Context, keeper: Keeper, saved: string, timeoutMs: number): Promise<void> {
-  let timer: NodeJS.Timeout | undefined;
+  const tooSlow = () => new Error(`The session was not saved within ${timeoutMs} ms.`);
   // Other session stores can wait out a whole outage.
-  await new Promise<void>((resolve, reject) => {
-    timer = setTimeout(
-      () => reject(new Error(`The session was not saved within ${timeoutMs} ms.`)),
-      timeoutMs,
-    );
-    keeper.commit().then(resolve, reject);
-  }).catch(reporter(ctx));
-  clearTimeout(timer);
+  await withTimeout(keeper.commit(), timeoutMs, tooSlow).catch(reporter(ctx));
   skipAutomaticSave(keeper, () => JSON.stringify(keeper.session) === saved);
 }
 

@@ -1,4 +1,5 @@
 import keySlot from 'cluster-key-slot';
+import { withTimeout } from '../core/timeout';
 import { mastersOf, redisError, timeoutError, type Connection } from './redis-client';
 
 /** WAIT covers only its own connection's writes, so the claim is written again there, if that master has it. */
@@ -62,17 +63,16 @@ class Lane {
     master.on('close', () => this.#close());
   }
 
-  async confirm(key: string, value: string): Promise<void> {
-    let timer: NodeJS.Timeout | undefined;
-    await new Promise<void>((resolve, reject) => {
-      const request = { key, value, resolve, reject };
-      this.#requests.add(request);
-      timer = setTimeout(() => {
-        this.#requests.delete(request);
-        reject(timeoutError(this.timeoutMs));
-      }, this.timeoutMs);
-      if (!this.#busy) void this.#drain();
-    }).finally(() => clearTimeout(timer));
+  confirm(key: string, value: string): Promise<void> {
+    let request: Request;
+    const confirmed = new Promise<void>((resolve, reject) => {
+      this.#requests.add((request = { key, value, resolve, reject }));
+    });
+    if (!this.#busy) void this.#drain();
+    return withTimeout(confirmed, this.timeoutMs, () => {
+      this.#requests.delete(request);
+      return timeoutError(this.timeoutMs);
+    });
   }
 
   async #drain(): Promise<void> {
