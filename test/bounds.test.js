@@ -3,6 +3,7 @@ const { IncomingMessage, ServerResponse } = require('node:http');
 const { promisify } = require('node:util');
 const { once, RedisStore } = require('koa-subtoken');
 const { formSite, gate, times, visitor } = require('./support/apps');
+const { cookiesFrom } = require('./support/cookies');
 const { needs } = require('./support/needs');
 const { ROOT, until } = require('./support/processes');
 const { useRedis } = require('./support/stores');
@@ -54,7 +55,7 @@ needs('redis-server')('on Redis', () => {
   test('100,000 renders leave a session at its cap', async () => {
     const site = await formSite({ store: new RedisStore(redis.client(), { timeoutMs: 20_000 }) });
     const { headers } = await visitor(site).agent.get('/order');
-    const cookie = headers['set-cookie'].map((each) => each.split(';')[0]).join('; ');
+    const cookie = cookiesFrom(headers);
     const handle = site.app.callback();
     const render = () => {
       const request = Object.assign(new IncomingMessage({}), {

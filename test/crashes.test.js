@@ -3,6 +3,7 @@ const { join } = require('node:path');
 const supertest = require('supertest');
 const { post, verdict } = require('./support/apps');
 const { readLedger } = require('./support/ledger');
+const { cookiesFrom } = require('./support/cookies');
 const { needs } = require('./support/needs');
 const { sleep, startServer, tempDir, until } = require('./support/processes');
 const { useRedis } = require('./support/stores');
@@ -33,7 +34,7 @@ needs('redis-server')('app processes that die or stall', () => {
   async function hold(path, headers) {
     const page = await supertest(second.url).get('/form');
     const shared = {
-      Cookie: page.headers['set-cookie'].map((cookie) => cookie.split(';')[0]).join('; '),
+      Cookie: cookiesFrom(page.headers),
       'Idempotency-Key': 'k',
     };
     const send = (app, own) =>

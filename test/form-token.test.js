@@ -1,16 +1,12 @@
 const multer = require('@koa/multer');
 const { createSession } = require('koa-session');
-const { formToken, MemoryStore, SubmissionError } = require('koa-subtoken');
-const { formSite, gate, newSite, redirect, tally, times, verdict, visitor } = require('./support/apps');
+const { formToken, SubmissionError } = require('koa-subtoken');
+const { openForm, gate, newSite, redirect, tally, times, verdict, visitor } = require('./support/apps');
 const { sleep } = require('./support/processes');
 const { onBothStores } = require('./support/stores');
 
 onBothStores('formToken', (makeStore) => {
-  async function opened(options) {
-    const site = await formSite({ store: makeStore(), ...options });
-    const buyer = visitor(site);
-    return { site, buyer, subToken: await buyer.token() };
-  }
+  const opened = (options) => openForm({ store: makeStore(), ...options });
 
   test('a replay is problem+json that says where the first one led', async () => {
     const { buyer, subToken } = await opened();
@@ -83,10 +79,7 @@ onBothStores('formToken', (makeStore) => {
 describe('formToken', () => {
   let site, buyer, subToken, store;
   async function open(options) {
-    store = new MemoryStore();
-    site = await formSite({ store, ...options });
-    buyer = visitor(site);
-    subToken = await buyer.token();
+    ({ store, site, buyer, subToken } = await openForm(options));
   }
   beforeEach(() => open());
 

@@ -1,7 +1,7 @@
 const diagnostics = require('node:diagnostics_channel');
 const { bodyParser } = require('@koa/bodyparser');
 const { idempotencyKey, requestLock } = require('koa-subtoken');
-const { apiSite, created, formSite, gate, post, tally, times, verdict, visitor } = require('./support/apps');
+const { apiSite, created, openForm, gate, post, tally, times, verdict } = require('./support/apps');
 const { sleep, until } = require('./support/processes');
 const { onBothStores } = require('./support/stores');
 
@@ -14,9 +14,7 @@ const after = (call, act) => (ctx) => (void ctx.state.submission[call](), act(ct
 onBothStores('the lifecycle', (makeStore) => {
   const guarded = {
     async formToken(options) {
-      const site = await formSite({ store: makeStore(), act: created, ...options });
-      const buyer = visitor(site);
-      const subToken = await buyer.token();
+      const { site, buyer, subToken } = await openForm({ store: makeStore(), act: created, ...options });
       return Object.assign(site, { send: (body, path) => buyer.post({ subToken, ...body }, {}, path) });
     },
     async idempotencyKey(options) {

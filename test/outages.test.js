@@ -1,6 +1,6 @@
 const koaRedis = require('koa-redis');
 const { idempotencyKey, once, RedisStore, requestLock } = require('koa-subtoken');
-const { apiSite, created, formSite, gate, post, verdict, visitor } = require('./support/apps');
+const { apiSite, created, openForm, gate, post, verdict } = require('./support/apps');
 const { needs } = require('./support/needs');
 const { sleep, until } = require('./support/processes');
 const { startProxy } = require('./support/proxy');
@@ -27,9 +27,12 @@ needs('redis-server')('when Redis fails', () => {
   /** Each gives a site whose `send()` makes one and the same submission. Forms keep their session in a cookie. */
   const guarded = {
     async formToken(options) {
-      const site = await formSite({ store, act: created, session: { store: undefined }, ...options });
-      const buyer = visitor(site);
-      const subToken = await buyer.token();
+      const { site, buyer, subToken } = await openForm({
+        store,
+        act: created,
+        session: { store: undefined },
+        ...options,
+      });
       return Object.assign(site, { buyer, send: () => buyer.post({ subToken }) });
     },
     async idempotencyKey(options) {

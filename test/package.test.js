@@ -7,6 +7,16 @@ const { buttonFields, verdict } = require('./support/apps');
 const { freePort, ROOT, start, tempDir, until } = require('./support/processes');
 const { sample, samples } = require('./support/samples');
 
+const QUICK_START_PACKAGES = [
+  'koa',
+  'koa-session',
+  '@koa/router',
+  '@koa/bodyparser',
+  'nunjucks',
+  '@types/koa',
+  '@types/nunjucks',
+  '@types/node',
+];
 const INSTALL_MS = 600_000;
 const suite = process.env.REQUIRE_ALL ? describe : describe.skip;
 
@@ -74,16 +84,7 @@ suite('installed outside the checkout (needs the npm registry)', () => {
     const required = quickStart.replace(/^import (.*) from (.*);$/gm, 'const $1 = require($2);');
 
     beforeAll(() => {
-      const packages = pinned(
-        'koa',
-        'koa-session',
-        '@koa/router',
-        '@koa/bodyparser',
-        'nunjucks',
-        '@types/koa',
-        '@types/nunjucks',
-        '@types/node',
-      );
+      const packages = pinned(...QUICK_START_PACKAGES);
       app = newApp(
         source.replaceAll(' ', '-'),
         source === 'npm pack' ? tarball : `git+file://${repository}`,
@@ -122,22 +123,14 @@ suite('installed outside the checkout (needs the npm registry)', () => {
     'every sample in the docs compiles',
     () => {
       const packages = pinned(
-        'koa',
-        'koa-session',
-        '@koa/router',
-        '@koa/bodyparser',
-        'nunjucks',
+        ...QUICK_START_PACKAGES,
         'ioredis',
         'supertest',
+        '@types/supertest',
         'raw-body',
         'prom-client',
       );
-      const app = newApp(
-        'samples',
-        tarball,
-        ...packages,
-        ...pinned('@types/koa', '@types/nunjucks', '@types/node', '@types/supertest'),
-      );
+      const app = newApp('samples', tarball, ...packages);
       cpSync(join(__dirname, 'fixtures/sample-names.d.ts'), join(app, 'names.d.ts'));
       samples.forEach(({ code }, i) => writeFileSync(join(app, `sample-${i}.mts`), code));
       const files = readdirSync(app).filter((file) => file.endsWith('ts'));

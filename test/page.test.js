@@ -1,11 +1,11 @@
 const multer = require('@koa/multer');
 const { koaBody } = require('koa-body');
-const { MemoryStore, requestLock } = require('koa-subtoken');
+const { requestLock } = require('koa-subtoken');
 const {
   apiSite,
   BROWSER,
   buttonFields,
-  formSite,
+  openForm,
   gate,
   press,
   redirect,
@@ -16,10 +16,7 @@ const {
 const STALE = 'a'.repeat(26);
 let site, buyer, subToken, store;
 async function open(options) {
-  store = new MemoryStore();
-  site = await formSite({ store, ...options });
-  buyer = visitor(site);
-  subToken = await buyer.token();
+  ({ store, site, buyer, subToken } = await openForm(options));
 }
 const send = (body, headers) => buyer.post(body, { ...BROWSER, ...headers });
 beforeEach(() => open());

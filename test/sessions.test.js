@@ -2,12 +2,10 @@ const koaRedis = require('koa-redis');
 const { MemoryStore, RedisStore } = require('koa-subtoken');
 const supertest = require('supertest');
 const { formSite, gate, redirect, tally, times, verdict, visitor } = require('./support/apps');
+const { cookiesFrom } = require('./support/cookies');
 const { needs } = require('./support/needs');
 const { until } = require('./support/processes');
 const { useRedis } = require('./support/stores');
-
-const cookiesOf = (response) =>
-  response.headers['set-cookie'].map((cookie) => cookie.split(';')[0]).join('; ');
 
 /** `backend()` gives the token store and koa-session's options. */
 function sessionSuite(backend, { stored }) {
@@ -19,7 +17,7 @@ function sessionSuite(backend, { stored }) {
       ...options,
     });
     const page = await supertest(site.url).get('/order');
-    const cookie = cookiesOf(page);
+    const cookie = cookiesFrom(page.headers);
     const buyer = visitor(site);
     buyer.agent.jar.setCookies(page.headers['set-cookie'], '127.0.0.1');
     /** A request that left the browser before any later cookie came. */

@@ -4,6 +4,7 @@ const Database = require('libsql');
 const supertest = require('supertest');
 const { openDb } = require('../example/db');
 const { post, tally, times, verdict, visitor } = require('./support/apps');
+const { cookiesFrom } = require('./support/cookies');
 const { needs } = require('./support/needs');
 const { start, until } = require('./support/processes');
 const { startRabbit } = require('./support/rabbitmq');
@@ -81,7 +82,7 @@ needs('redis-server')('the shop on Redis', () => {
   test('200 simultaneous posts over two processes make one order', async () => {
     const pair = await times(2, () => shops.start({ REDIS_URL: redis.url }));
     const page = await supertest(pair[0].url).get('/');
-    const Cookie = page.headers['set-cookie'].map((cookie) => cookie.split(';')[0]).join('; ');
+    const Cookie = cookiesFrom(page.headers);
     const responses = await times(200, (i) =>
       visitor(pair[i % 2]).post({ subToken: tokenIn(page), ...ORDER }, { Cookie }),
     );

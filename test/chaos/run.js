@@ -5,6 +5,7 @@ const http = require('node:http');
 const { join } = require('node:path');
 const { text } = require('node:stream/consumers');
 const { parseArgs } = require('node:util');
+const { cookiesFrom } = require('../support/cookies');
 const { readLedger } = require('../support/ledger');
 const { freePort, sleep, startServer, tempDir } = require('../support/processes');
 const { startProxy } = require('../support/proxy');
@@ -50,7 +51,7 @@ function send(app, path, headers, body) {
         (raw) =>
           resolve({
             told,
-            cookies: got['set-cookie'],
+            cookie: cookiesFrom(got),
             unconfirmed: 'token-unconfirmed' in got,
             body: statusCode === 200 ? JSON.parse(raw) : {},
           }),
@@ -73,7 +74,7 @@ async function submit(apps, name, buyer, answers) {
   if (path === '/form') {
     const page = await send(pick(apps), path, { cookie: buyer.cookie });
     if (page.told !== '200') return;
-    buyer.cookie = page.cookies?.map((cookie) => cookie.split(';')[0]).join('; ') ?? buyer.cookie;
+    buyer.cookie = page.cookie ?? buyer.cookie;
     body.subToken = page.body.token;
     tokenStored = !page.unconfirmed;
   }

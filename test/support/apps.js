@@ -3,7 +3,7 @@ const { bodyParser } = require('@koa/bodyparser');
 const Koa = require('koa');
 const Router = require('koa-router');
 const { createSession } = require('koa-session');
-const { formToken } = require('koa-subtoken');
+const { formToken, MemoryStore } = require('koa-subtoken');
 const supertest = require('supertest');
 
 const servers = [];
@@ -82,6 +82,13 @@ function visitor(site) {
   };
 }
 
+/** A form site, and a buyer who has its form open. */
+async function openForm({ store = new MemoryStore(), ...options } = {}) {
+  const site = await formSite({ store, ...options });
+  const buyer = visitor(site);
+  return { store, site, buyer, subToken: await buyer.token() };
+}
+
 /** A JSON POST, already on its way. */
 const post = (site, body = {}, headers = {}, path = '/') =>
   supertest(site.url).post(path).set(headers).send(body).then();
@@ -135,6 +142,7 @@ module.exports = {
   gate,
   listen,
   newSite,
+  openForm,
   post,
   press,
   redirect,

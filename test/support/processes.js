@@ -70,8 +70,8 @@ async function start(command, args, ready, { env, cwd = ROOT, timeoutMs = 30_000
 }
 
 /** Starts a Node program that prints the loopback URL it serves. */
-async function startServer(args, env, cwd) {
-  const program = await start(process.execPath, args, /http:\/\/127\.0\.0\.1:\d+/, { env, cwd });
+async function startServer(args, env) {
+  const program = await start(process.execPath, args, /http:\/\/127\.0\.0\.1:\d+/, { env });
   return Object.assign(program, { url: program.match[0] });
 }
 

@@ -1,6 +1,6 @@
 const { randomUUID } = require('node:crypto');
 const { idempotencyKey, once, requestLock } = require('koa-subtoken');
-const { apiSite, formSite, post, tally, times, verdict, visitor } = require('./apps');
+const { apiSite, openForm, post, tally, times, verdict } = require('./apps');
 const { sleep } = require('./processes');
 
 const LONG = 60_000;
@@ -86,9 +86,7 @@ exports.storeContract = function storeContract(makeStore) {
   });
 
   test('formToken runs 30 copies once', async () => {
-    const site = await formSite({ store });
-    const buyer = visitor(site);
-    const subToken = await buyer.token();
+    const { site, buyer, subToken } = await openForm({ store });
     expect(tally(await times(30, () => buyer.post({ subToken })))).toEqual({ 303: 1, '409 duplicate': 29 });
     expect(site.runs).toBe(1);
   });
